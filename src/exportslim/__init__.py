@@ -1,0 +1,54 @@
+"""Makes torch.export and ExecuTorch programs faster, with the same results.
+
+Names load on first use, so that the command's ``--help`` does not wait for torch, and only
+lowering imports ExecuTorch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from exportslim.errors import ExportslimError, InputError, PassError, VerificationError
+
+if TYPE_CHECKING:
+    from exportslim import passes
+    from exportslim.analysis.work import Kind, Work
+    from exportslim.pipeline import Result, optimize
+    from exportslim.report import Report
+    from exportslim.targets import Target, get_target
+
+_HOMES = {
+    "Kind": "analysis.work",
+    "Report": "report",
+    "Result": "pipeline",
+    "Target": "targets",
+    "Work": "analysis.work",
+    "get_target": "targets",
+    "optimize": "pipeline",
+}
+
+__all__ = [
+    "ExportslimError",
+    "InputError",
+    "Kind",
+    "PassError",
+    "Report",
+    "Result",
+    "Target",
+    "VerificationError",
+    "Work",
+    "get_target",
+    "optimize",
+    "passes",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "passes":
+        return importlib.import_module("exportslim.passes")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'exportslim' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"exportslim.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""FX graphs and exported programs: how to read them, and the one editor that changes them."""

@@ -1,0 +1,64 @@
+"""How each dialect spells an operator."""
+
+import enum
+import sys
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from exportslim.graph import private
+from exportslim.graph.nodes import name_of, operator_of
+
+aten = torch.ops.aten
+
+_EDGE_COPIES = {
+    aten.permute.default: aten.permute_copy.default,
+    aten.reshape.default: aten.view_copy.default,
+    aten.expand.default: aten.expand_copy.default,
+    aten.slice.Tensor: aten.slice_copy.Tensor,
+    aten.select.int: aten.select_copy.int,
+}
+
+
+class Dialect(enum.Enum):
+    ATEN = "ATen"
+    CORE = "Core ATen"
+    EDGE = "edge"
+
+    def spell(self, operator: Any) -> Any:
+        """This dialect's target for an ATen operator.
+
+        Core ATen has no ``reshape``. It borrows ATen's until strides are settled, since only then
+        is it known whether a ``view`` will do.
+        """
+        if self is not Dialect.EDGE or private.aten_operator(operator) is not operator:
+            return operator
+        operator = _EDGE_COPIES.get(operator, operator)
+        schema = private.schema_of(operator)
+        namespace, name = schema.name.split("::")
+        # Whoever made an edge graph has imported this.
+        edge = sys.modules["executorch.exir.dialects._ops"].ops.edge
+        return getattr(getattr(getattr(edge, namespace), name), schema.overload_name or "default")
+
+
+def dialect_of(module: GraphModule, program: ExportedProgram | None) -> Dialect:
+    targets = {node.target for node in _calls(module)}
+    if (program and program.dialect == "EDGE") or any(private.aten_operator(t) is not t for t in targets):
+        return Dialect.EDGE
+    composite = any(private.is_composite(t) and torch.Tag.core not in t.tags for t in targets)
+    return Dialect.ATEN if composite or (program and program.dialect == "TRAINING") else Dialect.CORE
+
+
+def copies_name_dim_order(module: GraphModule, program: ExportedProgram | None) -> bool:
+    """Whether an edge graph spells a copy ``_clone_dim_order``. Its verifier allows one spelling."""
+    for node in _calls(module):
+        if name_of(node) in ("clone", "_to_copy"):
+            return node.target.namespace == "dim_order_ops"
+    return program is None or getattr(program.verifier(), "use_dim_order", True)
+
+
+def _calls(module: GraphModule) -> list[Any]:
+    graphs = [m.graph for m in module.modules() if isinstance(m, GraphModule)]
+    return [node for graph in graphs for node in graph.nodes if operator_of(node)]

@@ -1,0 +1,300 @@
+"""The one editor. It works on a private copy, and keeps values, metadata and signatures true."""
+
+import collections
+import functools
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.node import map_aggregate
+
+from exportslim.graph import private, sizes
+from exportslim.graph.control_flow import Flow, Role, flow_of, flows_in
+from exportslim.graph.copying import copy_module
+from exportslim.graph.dialect import copies_name_dim_order, dialect_of
+from exportslim.graph.journal import Journal
+from exportslim.graph.nodes import (
+    Use,
+    attribute_of,
+    index_of,
+    is_getitem,
+    is_tensor,
+    output_node,
+    placeholders,
+    returned,
+    tensors_of,
+    value_of,
+)
+from exportslim.graph.signature import Signature
+from exportslim.graph.sizes import Shape
+from exportslim.graph.symbols import Symbols
+
+# Backends regroup the nodes that one call decomposed into by these, and assume their pattern.
+_SOURCE_CALL_KEYS = ("source_fn_stack", "torch_fn")
+
+
+class Editor:
+    def __init__(self, source: ExportedProgram | GraphModule, written_elsewhere: Collection[str] = ()):
+        program = source if isinstance(source, ExportedProgram) else None
+        self.original: GraphModule = source.graph_module if isinstance(source, ExportedProgram) else source
+        self.module = copy_module(self.original)
+        self.signature = Signature(program, self.module, written_elsewhere) if program else None
+        self.dialect = dialect_of(self.module, program)
+        self.journal = Journal()
+        self.focus: Node | None = None  # the node in hand, to name if a pass fails
+        self.stale: set[Node] = set()  # nodes whose operands' strides changed under them
+        self._program = program
+        self._callers: dict[Graph, Flow] = {}
+        self._symbols: dict[Graph, Symbols] = {}
+        self._outer: dict[Node, Use] = {}
+        self.adopt_bodies(self.module)
+        self.fake_mode = private.fake_mode_of(
+            [value for node in reversed(self.module.graph.nodes) for value in tensors_of(node)]
+        )
+        self._merge_getitems()
+        self._source_calls = {node: call for node in self.nodes() if (call := _source_call(node))}
+        self._touched: set[Node] = set()
+
+    # ---- reading
+
+    def modules(self, module: GraphModule | None = None) -> Iterator[GraphModule]:
+        """The top level and every control-flow body, outermost first."""
+        module = module or self.module
+        yield module
+        for flow in flows_in(module):
+            for body in flow.bodies:
+                yield from self.modules(body)
+
+    def nodes(self, module: GraphModule | None = None) -> Iterator[Node]:
+        """Every node in the order of execution: a body's nodes come just before their call."""
+        for node in (module or self.module).graph.nodes:
+            if flow := flow_of(node):
+                for body in flow.bodies:
+                    yield from self.nodes(body)
+            self.focus = node
+            yield node
+
+    def caller(self, graph: Graph) -> Flow | None:
+        return self._callers.get(graph)
+
+    def outermost(self, node: Node) -> Node:
+        """The node that a body's placeholder stands for in every trip, as far out as it goes."""
+        while (use := self._outer.get(node)) and isinstance(use.value, Node):
+            node = use.value
+        return node
+
+    def constant(self, node: object) -> torch.Tensor | None:
+        """The real tensor behind a node whose value is the same in every call."""
+        if self.signature is None or not isinstance(node, Node):
+            return None
+        node = self.outermost(node)
+        if node.op == "get_attr":
+            return value if isinstance(value := attribute_of(node), torch.Tensor) else None
+        return self.signature.constant(node)
+
+    def symbols(self, graph: Graph) -> Symbols:
+        if graph not in self._symbols:
+            self._symbols[graph] = Symbols(graph)
+        return self._symbols[graph]
+
+    @functools.cached_property
+    def copies_name_dim_order(self) -> bool:
+        return copies_name_dim_order(self.original, self._program)
+
+    # ---- fake values
+
+    def evaluate(self, target: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        """What a call would produce, as a fake value."""
+        with private.faking(self.fake_mode):
+            args, kwargs = map_aggregate(map_arg((args, kwargs), value_of), self._adopted)
+            return target(*args, **kwargs)
+
+    def blank(self, like: torch.Tensor, shape: Shape) -> torch.Tensor:
+        """A contiguous fake tensor."""
+        with private.faking(self.fake_mode):
+            return torch.empty(list(shape), dtype=like.dtype, device=like.device)
+
+    def _adopted(self, value: Any) -> Any:
+        # ExecuTorch makes the values of the constants that it lifts under other modes.
+        if isinstance(value, torch.Tensor) and not private.belongs_to(value, self.fake_mode):
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+        return value
+
+    def set_value(self, node: Node, value: Any) -> None:
+        if _strides(node.meta.get("val")) != _strides(value):
+            self.stale.update(node.users)
+        node.meta["val"] = value
+        node.meta.pop("tensor_meta", None)
+
+    # ---- changing
+
+    def replace(self, old: Node, new: Node) -> None:
+        """Send every user of ``old`` to ``new``, which must hold the same value."""
+        if is_tensor(old):
+            before, after = value_of(old), value_of(new)
+            if before.dtype != after.dtype or not sizes.same_shape(before.shape, after.shape):
+                raise AssertionError(f"{old.name} is {before}, but its replacement is {after}")
+        if _strides(value_of(old)) != _strides(value_of(new)):
+            self.stale.update(old.users)
+        self._touched.update(old.users, [old])
+        old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
+
+    def rewire(self, use: Use, new: Node) -> None:
+        if use.value is not new:
+            if _strides(value_of(use.value)) != _strides(value_of(new)):
+                self.stale.add(use.user)
+            self._touched.add(use.user)
+            use.assign(new)
+
+    def erase(self, node: Node) -> None:
+        graph = node.graph
+        self._touched.add(node)
+        self.stale.discard(node)
+        if node.op == "placeholder" and self.signature and node in self.signature.specs:
+            self.signature.remove(node)
+        else:
+            graph.erase_node(node)
+
+    def add_constant(self, tensor: torch.Tensor, graph: Graph) -> Node:
+        """A new constant, handed down to the graph that needs it."""
+        assert self.signature, "only a program can hold constants"
+        # A view would keep its whole base alive, and be saved with it.
+        owns_storage = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+        tensor = (
+            tensor.detach() if owns_storage else tensor.detach().clone(memory_format=torch.contiguous_format)
+        )
+        node = self.signature.add(tensor)
+        node.meta.setdefault("val", self.blank(tensor, tensor.shape))
+        return self.hand_down(node, graph)
+
+    def hand_down(self, node: Node, graph: Graph) -> Node:
+        """What stands for an outer node in a body, passing it as an operand if need be."""
+        if node.graph is graph:
+            return node
+        flow = self._callers[graph]
+        node = self.hand_down(node, flow.call.graph)
+        position = flow.convention.operands[Role.INVARIANT]
+        if node not in flow.values(Role.INVARIANT):
+            flow.call.update_arg(
+                position, _like(flow.call.args[position], [*flow.values(Role.INVARIANT), node])
+            )
+            for body in flow.bodies:
+                follower = next(n for n in body.graph.nodes if n.op != "placeholder")
+                with body.graph.inserting_before(follower):
+                    inside = body.graph.placeholder(node.name)
+                inside.target, inside.meta["val"] = inside.name, value_of(node)
+            self._link(flow)
+        operand = next(o for o in flow.operands if o.role is Role.INVARIANT and o.use.value is node)
+        return next(inside for inside in operand.inside if inside.graph is graph)
+
+    def drop_operands(self, flow: Flow, indices: Collection[int]) -> None:
+        """Remove operands that no body reads, counted as the bodies' placeholders are."""
+        operands = flow.operands
+        for role, position in flow.convention.operands.items():
+            kept = [o.use.value for i, o in enumerate(operands) if o.role is role and i not in indices]
+            flow.call.update_arg(position, _like(flow.call.args[position], kept))
+        for index in indices:
+            for inside in operands[index].inside:
+                self.erase(inside)
+        self._link(flow)
+
+    def drop_results(self, flow: Flow, indices: Collection[int]) -> None:
+        """Remove results that nobody takes. A carry's operand must be dropped next."""
+        values = flow.call.meta["val"]
+        kept = [index for index in range(len(values)) if index not in indices]
+        for body in flow.producers:
+            output, results = output_node(body.graph), returned(body.graph)
+            output.args = (_like(output.args[0], [results[index] for index in kept]),)
+        flow.call.meta["val"] = _like(values, [values[index] for index in kept])
+        for getitem in flow.call.users:
+            getitem.update_arg(1, kept.index(index_of(getitem)))
+
+    def adopt_bodies(self, module: GraphModule) -> None:
+        """Learn of the control-flow calls in a module, at any depth."""
+        for flow in flows_in(module):
+            self._link(flow)
+            for body in flow.bodies:
+                self.adopt_bodies(body)
+
+    def _link(self, flow: Flow) -> None:
+        for body in flow.bodies:
+            self._callers[body.graph] = flow
+        self.forget_symbols(flow)
+        for operand in flow.operands:
+            if operand.role is Role.INVARIANT:
+                self._outer.update(dict.fromkeys(operand.inside, operand.use))
+
+    def forget_symbols(self, flow: Flow) -> None:
+        for body in flow.bodies:
+            self._symbols.pop(body.graph, None)
+
+    def _merge_getitems(self) -> None:
+        """Passes count on one node a result."""
+        for module in self.modules():
+            first: dict[tuple, Node] = {}
+            for node in module.graph.find_nodes(op="call_function", target=operator.getitem):
+                if isinstance(node.args[1], int) and first.setdefault(node.args, node) is not node:
+                    node.replace_all_uses_with(first[node.args])
+                    module.graph.erase_node(node)
+
+    # ---- finishing
+
+    def finish_module(self) -> GraphModule:
+        self._tidy()
+        self.module.recompile()
+        return self.module
+
+    def finish_program(self) -> ExportedProgram:
+        assert self.signature
+        self._tidy()
+        return self.signature.program()
+
+    def _tidy(self) -> None:
+        self._clear_broken_source_calls()
+        for module in self.modules():
+            output = output_node(module.graph)
+            if "val" in output.meta:
+                output.meta["val"] = map_arg(output.args[0], value_of)
+            fetched = {
+                str(n.target).split(".")[0] for n in module.graph.nodes if n.op in ("get_attr", "call_module")
+            }
+            for name, child in list(module.named_children()):
+                if isinstance(child, GraphModule) and name not in fetched:
+                    delattr(module, name)
+            for inside in placeholders(module.graph):
+                inside.meta.pop("input_spec", None)
+            if module is not self.module:
+                module.recompile()
+
+    def _clear_broken_source_calls(self) -> None:
+        """A decomposed ``linear`` whose transpose was folded must not be regrouped as a ``linear``."""
+        members = collections.Counter(
+            call for node, call in self._source_calls.items() if not is_getitem(node)
+        )
+        touched = {self._source_calls.get(node) for node in self._touched}
+        broken = {call for call in touched if call and members[call] > 1}
+        for node in self.nodes() if broken else ():
+            if _source_call(node) in broken:
+                for key in _SOURCE_CALL_KEYS:
+                    node.meta.pop(key, None)
+
+
+def _source_call(node: Node) -> str | None:
+    if node.op != "call_function":
+        return None
+    if stack := node.meta.get("source_fn_stack"):
+        return stack[-1][0]
+    return node.meta["torch_fn"][0] if node.meta.get("torch_fn") else None
+
+
+def _strides(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_strides(item) for item in value]
+    return tuple(map(sizes.key, value.stride())) if isinstance(value, torch.Tensor) else None
+
+
+def _like(sequence: object, items: Iterable[Any]) -> Any:
+    return tuple(items) if isinstance(sequence, tuple) else list(items)

@@ -1,0 +1,77 @@
+"""Every private torch API that the optimizer needs, each behind one function.
+
+``tests/graph/test_private.py`` notices when one of them changes.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+
+def aten_operator(target: object) -> Any | None:
+    """The torch operator behind a call's target, which the edge dialect wraps."""
+    if isinstance(target, torch._ops.OpOverload):
+        return target
+    inner = getattr(target, "_op", None)
+    return inner if isinstance(inner, torch._ops.OpOverload) else None
+
+
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether the operator is defined by other operators, so that its schema may not tell all."""
+    name = operator.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, "CompositeImplicitAutograd"
+    )
+
+
+def fake_mode_of(values: Iterable[object]) -> FakeTensorMode:
+    """The mode that owns these values' symbols, or a new one if none is fake."""
+    fakes = [value for value in values if isinstance(value, FakeTensor)]
+    symbolic = [fake for fake in fakes if any(isinstance(size, torch.SymInt) for size in fake.shape)]
+    return (symbolic or fakes)[-1].fake_mode if fakes else FakeTensorMode(shape_env=ShapeEnv())
+
+
+def belongs_to(value: torch.Tensor, mode: FakeTensorMode) -> bool:
+    return isinstance(value, FakeTensor) and value.fake_mode is mode
+
+
+@contextlib.contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    """Run operators on metadata alone, leaving no guard in the caller's shape environment."""
+    guards = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    with mode, guards, enable_python_dispatcher(), torch.no_grad():
+        yield
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, fake ones included."""
+    return tensor.untyped_storage()._cdata
+
+
+def expression_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Expr:
+    return size.node.expr
+
+
+def example_of(size: torch.SymInt) -> int | None:
+    """The size's value at export, which a data-dependent size lacks."""
+    return size.node.hint
+
+
+def copy_input_guards(source: ExportedProgram, copy: ExportedProgram) -> None:
+    """A loaded program holds its input guards as text, which a rebuilt one cannot derive again."""
+    copy._guards_code = list(source._guards_code)

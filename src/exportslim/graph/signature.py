@@ -1,0 +1,90 @@
+"""A program's lifted inputs and the tensors behind them, kept in step with its graph."""
+
+import copy
+import dataclasses
+import hashlib
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry
+from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
+from torch.fx import GraphModule, Node
+
+from exportslim.graph import private
+from exportslim.graph.nodes import placeholders, returned
+
+STATE_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+class Signature:
+    def __init__(self, program: ExportedProgram, module: GraphModule, written_elsewhere: Collection[str]):
+        self._program, self._module = program, module
+        self.specs = dict(zip(placeholders(module.graph), program.graph_signature.input_specs, strict=True))
+        self._stored: dict[str, Any] = {**program.state_dict, **program.constants}
+        self._by_name = {spec.target: node for node, spec in self.specs.items()}
+        named = {spec.target for spec in program.graph_signature.output_specs} | set(written_elsewhere)
+        tensors = {name: t for name, t in self._stored.items() if isinstance(t, torch.Tensor)}
+        storages = {private.storage_id(t) for name, t in tensors.items() if name in named}
+        self._written = {name for name, t in tensors.items() if private.storage_id(t) in storages}
+        self.stored_bytes = sum(t.nbytes for node in self.specs if (t := self.constant(node)) is not None)
+
+    def constant(self, placeholder: Node) -> torch.Tensor | None:
+        """The tensor behind a parameter, a constant, or a buffer that nothing writes."""
+        spec = self.specs.get(placeholder)
+        if spec is None or spec.kind not in STATE_KINDS or spec.target in self._written:
+            return None
+        return self._stored[str(spec.target)]
+
+    def add(self, tensor: torch.Tensor) -> Node:
+        """The placeholder of a new constant. It is named by content, so that equal ones are one."""
+        digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        name = f"folded_{digest.hexdigest()[:16]}"
+        if name in self._by_name:
+            return self._by_name[name]
+        graph = self._module.graph
+        follower = next(n for n in graph.nodes if n not in self.specs or self._is_user_input(n))
+        with graph.inserting_before(follower):
+            node = graph.placeholder(f"c_{name}")
+        node.target = node.name
+        self.specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), name)
+        self._stored[name], self._by_name[name] = tensor, node
+        self.stored_bytes += tensor.nbytes
+        return node
+
+    def remove(self, placeholder: Node) -> None:
+        name = self.specs.pop(placeholder).target
+        self.stored_bytes -= self._stored.pop(str(name)).nbytes
+        del self._by_name[name]
+        self._module.graph.erase_node(placeholder)
+
+    def program(self) -> ExportedProgram:
+        """The edited graph as a new program, which shares weights and owns the state that it writes."""
+        old, graph = self._program, self._module.graph
+        stored = self._stored | copy.deepcopy({name: self._stored[name] for name in self._written})
+        inputs = [_renamed(self.specs[node], node) for node in placeholders(graph)]
+        outputs = map(_renamed, old.graph_signature.output_specs, returned(graph))
+        # Signatures of submodules name inner nodes, which rewriting does not keep.
+        calls = [copy.deepcopy(c) if not c.fqn else ModuleCallEntry(c.fqn) for c in old.module_call_graph]
+        program = ExportedProgram(
+            root=self._module,
+            graph=graph,
+            graph_signature=ExportGraphSignature(inputs, list(outputs)),
+            state_dict={name: stored[name] for name in old.state_dict if name in stored},
+            range_constraints=dict(old.range_constraints),
+            module_call_graph=calls,
+            example_inputs=old.example_inputs,
+            constants={name: value for name, value in stored.items() if name not in old.state_dict},
+            verifiers=old.verifiers,
+        )
+        private.copy_input_guards(old, program)
+        return program
+
+    def _is_user_input(self, node: Node) -> bool:
+        return self.specs[node].kind is InputKind.USER_INPUT
+
+
+def _renamed(spec: Any, value: object) -> Any:
+    name = value.name if isinstance(value, Node) else spec.arg.name
+    return dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=name))

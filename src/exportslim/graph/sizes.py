@@ -1,0 +1,82 @@
+"""Sizes that may be symbolic. Legality asks what is known for every input; only cost uses hints."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from exportslim.graph import private
+
+# An int or a torch.SymInt, whose type stubs lack most arithmetic.
+Size: TypeAlias = Any
+Shape: TypeAlias = Sequence[Size]
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_DATA_DEPENDENT_GUESS = 64
+
+
+def simplified(size: Size) -> Size:
+    """A plain int wherever the symbols have cancelled."""
+    if isinstance(size, torch.SymInt) and (expression := private.expression_of(size)).is_number:
+        return int(expression)
+    return size
+
+
+def is_static(*sizes: Size) -> bool:
+    return all(isinstance(simplified(size), int) for size in sizes)
+
+
+def key(size: Size) -> Hashable:
+    """What may stand for a size in a set, where a SymInt may not."""
+    size = simplified(size)
+    return private.expression_of(size) if isinstance(size, SYMBOLIC) else size
+
+
+def same(a: Size, b: Size) -> bool:
+    return a == b if isinstance(a, int) and isinstance(b, int) else statically_known_true(a == b)
+
+
+def at_most(a: Size, b: Size) -> bool:
+    return a <= b if isinstance(a, int) and isinstance(b, int) else statically_known_true(a <= b)
+
+
+def is_one(size: Size) -> bool:
+    return key(size) == 1
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def is_empty(shape: Shape) -> bool:
+    return any(key(size) == 0 for size in shape)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return simplified(math.prod(sizes))
+
+
+def quotient(a: Size, b: Size) -> Size | None:
+    """``a / b`` where that is a whole number for every input."""
+    if same(a, b):
+        return 1
+    if key(b) == 0 or not same(a % b, 0):
+        return None
+    return simplified(a // b)
+
+
+def hint(size: Size) -> int:
+    if isinstance(size, int):
+        return size
+    example = private.example_of(size)
+    return _DATA_DEPENDENT_GUESS if example is None else int(example)
+
+
+def hinted_numel(shape: Shape) -> int:
+    return math.prod(map(hint, shape))
+
+
+def hinted_bytes(tensor: torch.Tensor) -> int:
+    return hinted_numel(tensor.shape) * tensor.element_size()

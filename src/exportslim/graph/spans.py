@@ -1,0 +1,102 @@
+"""Strided ranges of one axis, and boxes of one range an axis."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from exportslim.graph import sizes
+from exportslim.graph.sizes import Shape, Size
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """The positions ``start + step * i`` for ``i`` below ``count``."""
+
+    start: Size
+    count: Size
+    step: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "start", sizes.simplified(self.start))
+        object.__setattr__(self, "count", sizes.simplified(self.count))
+        if sizes.is_one(self.count):
+            object.__setattr__(self, "step", 1)
+
+    @property
+    def last(self) -> Size:
+        return sizes.simplified(self.start + (self.count - 1) * self.step)
+
+    @property
+    def key(self) -> Hashable:
+        return sizes.key(self.start), sizes.key(self.count), self.step
+
+    def covers(self, extent: Size) -> bool:
+        return sizes.same(self.count, extent)
+
+    def then(self, inner: "Span") -> "Span":
+        """The span that slicing by this one and then by ``inner`` keeps."""
+        return Span(self.start + inner.start * self.step, inner.count, self.step * inner.step)
+
+    def within(self, outer: "Span") -> "Span | None":
+        """The inverse of ``then``: where this span lies in ``outer``, if it provably does."""
+        if self.key == outer.key:
+            return Span(0, self.count)
+        if not (sizes.at_most(outer.start, self.start) and sizes.at_most(self.last, outer.last)):
+            return None
+        start = sizes.quotient(self.start - outer.start, outer.step)
+        if start is None or (self.step % outer.step and not sizes.is_one(self.count)):
+            return None
+        return Span(start, self.count, max(self.step // outer.step, 1))
+
+    def hull(self, other: "Span", extent: Size) -> "Span":
+        """A small span that holds both."""
+        if other.within(self):
+            return self
+        if self.within(other):
+            return other
+        if not sizes.is_static(self.start, self.count, other.start, other.count):
+            return Span(0, extent)
+        start, last = min(self.start, other.start), max(self.last, other.last)
+        steps = [span.step for span in (self, other) if span.count > 1]
+        step = math.gcd(self.start - other.start, *steps) if steps else 1
+        return Span(start, (last - start) // step + 1, step)
+
+
+Box: TypeAlias = tuple[Span, ...]
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(Span(0, extent) for extent in shape)
+
+
+def is_whole(box: Box, shape: Shape) -> bool:
+    return all(span.covers(extent) for span, extent in zip(box, shape, strict=True))
+
+
+def shape_of_box(box: Box) -> list[Size]:
+    return [span.count for span in box]
+
+
+def volume(box: Box) -> int:
+    return sizes.hinted_numel(shape_of_box(box))
+
+
+def box_key(box: Box) -> Hashable:
+    return tuple(span.key for span in box)
+
+
+def box_within(box: Box, outer: Box) -> Box | None:
+    spans = [span.within(around) for span, around in zip(box, outer, strict=True)]
+    found = tuple(span for span in spans if span)
+    return found if len(found) == len(spans) else None
+
+
+def box_hull(a: Box, b: Box, shape: Shape) -> Box:
+    return tuple(x.hull(y, extent) for x, y, extent in zip(a, b, shape, strict=True))
+
+
+def cutting_order(box: Box, shape: Shape) -> Sequence[int]:
+    """The axes that a box cuts. The deepest cut comes first, so that later ones copy least."""
+    cut = [dim for dim, span in enumerate(box) if not span.covers(shape[dim])]
+    return sorted(cut, key=lambda dim: sizes.hint(box[dim].count) / max(sizes.hint(shape[dim]), 1))
