@@ -1,0 +1,1 @@
+"""Facts about a graph that passes consult. Nothing here changes one."""

@@ -1,0 +1,90 @@
+"""What a node does, in the terms that a target puts a price on."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from exportslim.graph import sizes
+from exportslim.graph.families import CONVOLUTIONS, PERMUTES, RESHAPES, SLICES, SPLITS, order_of
+from exportslim.graph.nodes import arguments, is_tensor, name_of, operator_of, shape_of, tensors_of
+from exportslim.graph.sizes import Shape
+
+
+class Kind(enum.Enum):
+    VIEW = "view"  # the same elements in the same order
+    PERMUTE = "permute"
+    SLICE = "slice"
+    STRIDED_SLICE = "strided slice"
+    COPY = "copy"  # any other movement
+    ELEMENTWISE = "elementwise"  # reductions and norms too
+    CONTRACTION = "contraction"  # matmul, convolution, attention
+
+
+@dataclass(frozen=True)
+class Work:
+    """One call, real or planned. Dynamic sizes count as they were in the example."""
+
+    kind: Kind
+    operator: str
+    dtype: torch.dtype
+    elements: float  # written
+    bytes: float  # written
+    arithmetic: float = 0
+    shape: tuple[int, ...] = ()  # of the first result
+    order: tuple[int, ...] = ()  # of a permute
+
+    def scaled(self, share: float) -> "Work":
+        """The same call on a share of its result."""
+        parts = (self.elements * share, self.bytes * share, self.arithmetic * share)
+        return replace(self, elements=parts[0], bytes=parts[1], arithmetic=parts[2])
+
+
+_COPIES = SPLITS | {"cat", "stack", "clone", "contiguous", "expand", "expand_as", "repeat", "roll", "flip"}
+_COPIES |= {"repeat_interleave", "constant_pad_nd", "pad", "embedding", "index", "index_select", "gather"}
+_LEFT_FACTOR = {"linear": "input", "addmm": "mat1", "baddbmm": "batch1"}
+_LEFT_FACTOR |= dict.fromkeys(("mm", "bmm", "matmul"), "self")
+
+
+def work_of(node: Node) -> Work | None:
+    """None for a node that computes no tensor by itself."""
+    results = tensors_of(node)
+    if not results or not operator_of(node):
+        return None
+    name, shape = name_of(node), tuple(map(sizes.hint, results[0].shape))
+    elements = sum(sizes.hinted_numel(result.shape) for result in results)
+    work = Work(Kind.COPY, name, results[0].dtype, elements, sum(map(sizes.hinted_bytes, results)), 0, shape)
+    if name in RESHAPES:
+        return replace(work, kind=Kind.VIEW)
+    if name in PERMUTES:
+        return replace(work, kind=Kind.PERMUTE, order=tuple(order_of(node)))
+    if name in SLICES:
+        return replace(work, kind=Kind.SLICE if arguments(node).get("step", 1) == 1 else Kind.STRIDED_SLICE)
+    if name in _COPIES:
+        return work
+    if (depth := _contraction_depth(node)) is not None:
+        return replace(work, kind=Kind.CONTRACTION, arithmetic=2 * depth * sizes.hinted_numel(shape))
+    read = [sizes.hinted_numel(shape_of(x)) for x in node.all_input_nodes if is_tensor(x)]
+    return replace(work, kind=Kind.ELEMENTWISE, arithmetic=max([elements, *read]))
+
+
+def movement(kind: Kind, dtype: torch.dtype, shape: Shape, order: Sequence[int] = ()) -> Work:
+    """A planned permute or slice with a result of this shape."""
+    elements = sizes.hinted_numel(shape)
+    name = "permute" if kind is Kind.PERMUTE else "slice"
+    hinted = tuple(map(sizes.hint, shape))
+    return Work(kind, name, dtype, elements, elements * dtype.itemsize, 0, hinted, tuple(order))
+
+
+def _contraction_depth(node: Node) -> int | None:
+    """How many products are summed into each element of the result."""
+    name, args = name_of(node), arguments(node)
+    if name in _LEFT_FACTOR:
+        return sizes.hint(shape_of(args[_LEFT_FACTOR[name]])[-1])
+    if name in CONVOLUTIONS or name.startswith("conv_transpose"):
+        return sizes.hinted_numel(shape_of(args["weight"])[1:])
+    if name == "scaled_dot_product_attention":
+        return 2 * sizes.hint(shape_of(args["key"])[-2])
+    return None
