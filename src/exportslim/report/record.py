@@ -1,0 +1,85 @@
+"""The report itself: made for each run of the optimizer, joined over rounds and methods."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from torch.fx import GraphModule
+
+from exportslim.graph.dialect import Dialect, dialect_of
+from exportslim.graph.journal import Note
+from exportslim.report.tally import Tally, tally_by_module
+from exportslim.targets import Target
+
+if TYPE_CHECKING:
+    from exportslim.report.lowering_facts import LoweringFacts
+
+
+@dataclass(frozen=True)
+class Round:
+    """One run of the optimizer on one method, with its tallies by module.
+
+    ``to_edge`` splits operators into several, so rounds on either side of it do not compare.
+    """
+
+    method: str
+    dialect: str
+    before: Mapping[str, Tally]
+    after: Mapping[str, Tally]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What changed, by which pass, and why the rest stayed."""
+
+    target: str
+    changes: list[Note]
+    reasons: list[Note]
+    rounds: list[Round]
+    lowering: "LoweringFacts | None" = None
+
+    def __repr__(self) -> str:
+        return f"<Report for {self.target}: {len(self.changes)} changes, {len(self.reasons)} reasons>"
+
+
+def make_report(
+    target: Target, before: GraphModule, after: GraphModule, changes: list[Note], reasons: list[Note]
+) -> Report:
+    dialect = Dialect.EDGE if dialect_of(before, None) is Dialect.EDGE else Dialect.ATEN
+    tallied = Round("forward", dialect.value, tally_by_module(before), tally_by_module(after))
+    return Report(target.name, list(changes), list(reasons), [tallied])
+
+
+def join_reports(methods: Mapping[str, Sequence[Report]], lowering: "LoweringFacts | None" = None) -> Report:
+    """One report from those of each method's rounds, given in the order that they ran."""
+    changes: list[Note] = []
+    reasons: list[Note] = []
+    rounds: list[Round] = []
+    for method, reports in methods.items():
+        prefix = f"{method}: " if len(methods) > 1 else ""
+        changes += _prefixed(prefix, (note for report in reports for note in report.changes))
+        reasons += _prefixed(prefix, _latest_reasons(reports))
+        rounds += _chained([replace(one, method=method) for report in reports for one in report.rounds])
+    target = next(report.target for reports in methods.values() for report in reports)
+    return Report(target, changes, reasons, rounds, lowering)
+
+
+def _latest_reasons(reports: Sequence[Report]) -> list[Note]:
+    """A pass that gives reasons in a later round replaces those that it gave before."""
+    reasons: list[Note] = []
+    for report in reports:
+        spoke = {note.pass_name for note in report.reasons}
+        reasons = [note for note in reasons if note.pass_name not in spoke] + report.reasons
+    return reasons
+
+
+def _chained(rounds: Sequence[Round]) -> list[Round]:
+    """Successive rounds in one dialect read as one."""
+    by_dialect: dict[str, Round] = {}
+    for one in rounds:
+        by_dialect[one.dialect] = replace(by_dialect.get(one.dialect, one), after=one.after)
+    return list(by_dialect.values())
+
+
+def _prefixed(prefix: str, notes: Iterable[Note]) -> list[Note]:
+    return [replace(note, node=prefix + note.node) for note in notes]
