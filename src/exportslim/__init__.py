@@ -12,17 +12,20 @@ from exportslim.errors import ExportslimError, InputError, PassError, Verificati
 if TYPE_CHECKING:
     from exportslim import passes
     from exportslim.analysis.work import Kind, Work
+    from exportslim.lowering import Lowered, lower
     from exportslim.pipeline import Result, optimize
     from exportslim.report import Report
     from exportslim.targets import Target, get_target
 
 _HOMES = {
     "Kind": "analysis.work",
+    "Lowered": "lowering",
     "Report": "report",
     "Result": "pipeline",
     "Target": "targets",
     "Work": "analysis.work",
     "get_target": "targets",
+    "lower": "lowering",
     "optimize": "pipeline",
 }
 
@@ -30,6 +33,7 @@ __all__ = [
     "ExportslimError",
     "InputError",
     "Kind",
+    "Lowered",
     "PassError",
     "Report",
     "Result",
@@ -37,6 +41,7 @@ __all__ = [
     "VerificationError",
     "Work",
     "get_target",
+    "lower",
     "optimize",
     "passes",
 ]

@@ -1,0 +1,37 @@
+"""All that imports ExecuTorch. This file does not, so that its absence shows only in a call."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from exportslim.lowering.extras import require_extra
+from exportslim.lowering.lowered import Lowered
+from exportslim.targets import Target
+
+if TYPE_CHECKING:
+    from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig
+
+    from exportslim.lowering.request import Partitioners, Programs
+
+__all__ = ["Lowered", "lower"]
+
+
+def lower(
+    program: Programs,
+    target: Target | str = "xnnpack",
+    *,
+    partitioner: Partitioners | None = None,
+    transform_passes: Any = None,
+    constant_methods: dict[str, Any] | None = None,
+    compile_config: EdgeCompileConfig | None = None,
+    backend_config: ExecutorchBackendConfig | None = None,
+    disable: Collection[str] = (),
+) -> Lowered:
+    """Optimize a program, or a dict of methods, and lower it for the stock ExecuTorch runtime."""
+    require_extra("executorch")
+    from exportslim.lowering.request import make_request
+    from exportslim.lowering.steps import lower_request
+
+    options = (partitioner, transform_passes, constant_methods, compile_config, backend_config)
+    return lower_request(make_request(program, target, *options), disable)

@@ -1,0 +1,89 @@
+"""The arguments of ``lower``, checked, and spelled out for each method."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig
+from executorch.exir.backend.partitioner import Partitioner
+from torch.export import ExportedProgram
+
+from exportslim.errors import InputError
+from exportslim.lowering.backends import default_partitioners
+from exportslim.targets import Target, get_target
+
+Programs: TypeAlias = ExportedProgram | Mapping[str, ExportedProgram]
+Partitioners: TypeAlias = Partitioner | Sequence[Partitioner] | Mapping[str, Sequence[Partitioner]]
+
+
+@dataclass(frozen=True)
+class Request:
+    methods: dict[str, ExportedProgram]
+    target: Target
+    partitioners: dict[str, list[Partitioner]]
+    transform_passes: dict[str, list[Any]]
+    constant_methods: dict[str, Any] | None
+    compile_config: EdgeCompileConfig
+    backend_config: ExecutorchBackendConfig
+
+
+def make_request(
+    program: Programs,
+    target: Target | str,
+    partitioner: Partitioners | None = None,
+    transform_passes: Any = None,
+    constant_methods: dict[str, Any] | None = None,
+    compile_config: EdgeCompileConfig | None = None,
+    backend_config: ExecutorchBackendConfig | None = None,
+) -> Request:
+    methods, target = _methods(program), get_target(target)
+    return Request(
+        methods,
+        target,
+        _partitioners(default_partitioners(target) if partitioner is None else partitioner, methods),
+        _per_method("transform_passes", transform_passes, methods),
+        constant_methods,
+        copy.copy(compile_config or EdgeCompileConfig()),  # ExecuTorch writes to it
+        backend_config or ExecutorchBackendConfig(),
+    )
+
+
+def _methods(programs: Programs) -> dict[str, ExportedProgram]:
+    methods = dict(programs) if isinstance(programs, Mapping) else {"forward": programs}
+    if not methods:
+        raise InputError("There is no method to lower. Pass an ExportedProgram, or a dict of them by name.")
+    for name, program in methods.items():
+        if not isinstance(program, ExportedProgram):
+            raise InputError(
+                f"Method {name!r} is a {type(program).__name__}, not an ExportedProgram. "
+                "Export it first: torch.export.export(model, example_inputs)."
+            )
+        if program.dialect == "EDGE":
+            raise InputError(
+                f"Method {name!r} is already in the edge dialect. Pass the program from before to_edge."
+            )
+    return methods
+
+
+def _partitioners(given: Partitioners, methods: Mapping[str, object]) -> dict[str, list[Partitioner]]:
+    partitioners = _per_method("partitioner", given, methods)
+    for each in (each for listed in partitioners.values() for each in listed):
+        if not isinstance(each, Partitioner):
+            raise InputError(f"{each!r} is not a Partitioner. Pass instances, as in [XnnpackPartitioner()].")
+    return partitioners
+
+
+def _per_method(option: str, given: Any, methods: Mapping[str, object]) -> dict[str, list[Any]]:
+    """A list for each method, from one item, a list for all methods, or a dict for some."""
+    if not isinstance(given, Mapping):
+        given = dict.fromkeys(methods, given)
+    if unknown := given.keys() - methods.keys():
+        raise InputError(f"{option} names {sorted(unknown)}, but the methods are {sorted(methods)}.")
+    return {name: _as_list(given.get(name)) for name in methods}
+
+
+def _as_list(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]

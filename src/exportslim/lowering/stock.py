@@ -1,0 +1,31 @@
+"""Lowering as ExecuTorch ships it: the baseline for every comparison."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from exportslim.graph.editor import Editor
+from exportslim.lowering.extras import require_extra
+from exportslim.targets import Target
+
+
+def lower_stock(
+    program: ExportedProgram | Mapping[str, ExportedProgram], target: Target | str = "xnnpack", **options: Any
+) -> bytes:
+    """Takes the options of ``lower``, but for ``disable``."""
+    require_extra("executorch")
+    from executorch.exir import to_edge_transform_and_lower
+
+    from exportslim.lowering.request import make_request
+
+    request = make_request(program, target, **options)
+    edge = to_edge_transform_and_lower(
+        # Unedited copies, since ExecuTorch edits the programs that it is given.
+        {name: Editor(method).finish_program() for name, method in request.methods.items()},
+        transform_passes=request.transform_passes if any(request.transform_passes.values()) else None,
+        partitioner=request.partitioners,
+        constant_methods=request.constant_methods,
+        compile_config=request.compile_config,
+    )
+    return edge.to_executorch(request.backend_config).buffer
