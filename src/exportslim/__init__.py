@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from exportslim.pipeline import Result, optimize
     from exportslim.report import Report
     from exportslim.targets import Target, get_target
+    from exportslim.verification import Verification, verify
 
 _HOMES = {
     "Kind": "analysis.work",
@@ -23,10 +24,12 @@ _HOMES = {
     "Report": "report",
     "Result": "pipeline",
     "Target": "targets",
+    "Verification": "verification",
     "Work": "analysis.work",
     "get_target": "targets",
     "lower": "lowering",
     "optimize": "pipeline",
+    "verify": "verification",
 }
 
 __all__ = [
@@ -38,12 +41,14 @@ __all__ = [
     "Report",
     "Result",
     "Target",
+    "Verification",
     "VerificationError",
     "Work",
     "get_target",
     "lower",
     "optimize",
     "passes",
+    "verify",
 ]
 
 

@@ -15,3 +15,9 @@ class PassError(ExportslimError):
 
 class VerificationError(ExportslimError, AssertionError):
     """Two programs behave differently. The message names what differs."""
+
+
+def summary_of(error: BaseException) -> str:
+    """Someone else's error in one line, to quote in one of ours."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}".rstrip(":. ")

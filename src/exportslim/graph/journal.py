@@ -10,7 +10,7 @@ from exportslim.graph.nodes import bytes_of, name_of
 _FRAME = re.compile(
     r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*(?:\n +(?P<code>(?!File ")[^\n]*))?'
 )
-_INSIDE_TORCH = re.compile(r"[/\\]torch[/\\]")
+_INSIDE_TORCH = re.compile(r"[/\\]torch[/\\]|^<eval_with_key>")
 
 
 @dataclass(frozen=True)

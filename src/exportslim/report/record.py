@@ -1,18 +1,24 @@
 """The report itself: made for each run of the optimizer, joined over rounds and methods."""
 
+import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 from torch.fx import GraphModule
 
+from exportslim.errors import InputError
+from exportslim.files import atomic_write
 from exportslim.graph.dialect import Dialect, dialect_of
 from exportslim.graph.journal import Note
+from exportslim.report.lowering_facts import LoweringFacts
 from exportslim.report.tally import Tally, tally_by_module
 from exportslim.targets import Target
 
-if TYPE_CHECKING:
-    from exportslim.report.lowering_facts import LoweringFacts
+# Raised when a field of the JSON goes or changes its meaning, and not when one is added.
+_JSON_VERSION = 1
+_ROWS_AS_TEXT = 10
 
 
 @dataclass(frozen=True)
@@ -30,13 +36,43 @@ class Round:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What changed, by which pass, and why the rest stayed."""
+    """What changed, by which pass, and why the rest stayed.
+
+    The code that draws it loads on first use, since ``optimize`` needs torch alone.
+    """
 
     target: str
     changes: list[Note]
     reasons: list[Note]
     rounds: list[Round]
-    lowering: "LoweringFacts | None" = None
+    lowering: LoweringFacts | None = None
+
+    def to_json(self) -> str:
+        return json.dumps({"version": _JSON_VERSION, **asdict(self)}, indent=1) + "\n"
+
+    def to_html(self) -> str:
+        from exportslim.report import page
+
+        return page.render(self, whole_page=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As JSON or HTML, by the name's suffix."""
+        render = {".json": self.to_json, ".html": self.to_html}.get(Path(path).suffix.lower())
+        if render is None:
+            raise InputError(f"Cannot write a report to {path}. Use a name that ends in .json or .html.")
+        with atomic_write(path) as file:
+            file.write(render().encode(errors="backslashreplace"))
+
+    def __str__(self) -> str:
+        from exportslim.report import sections, terminal
+
+        details = [table.top(_ROWS_AS_TEXT) for table in sections.details(self)]
+        return terminal.plain_text([sections.totals(self), sections.lowering(self), *details])
+
+    def _repr_html_(self) -> str:
+        from exportslim.report import page
+
+        return page.render(self, whole_page=False)
 
     def __repr__(self) -> str:
         return f"<Report for {self.target}: {len(self.changes)} changes, {len(self.reasons)} reasons>"
@@ -50,7 +86,7 @@ def make_report(
     return Report(target.name, list(changes), list(reasons), [tallied])
 
 
-def join_reports(methods: Mapping[str, Sequence[Report]], lowering: "LoweringFacts | None" = None) -> Report:
+def join_reports(methods: Mapping[str, Sequence[Report]], lowering: LoweringFacts | None = None) -> Report:
     """One report from those of each method's rounds, given in the order that they ran."""
     changes: list[Note] = []
     reasons: list[Note] = []

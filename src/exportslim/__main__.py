@@ -1,0 +1,5 @@
+import sys
+
+from exportslim.cli import main
+
+sys.exit(main())

@@ -1,0 +1,120 @@
+"""Reading and writing a ``.pt2``, with torch's errors put in the user's terms."""
+
+import contextlib
+import importlib
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+
+from exportslim.errors import InputError, summary_of
+from exportslim.files import atomic_write
+
+# Operators that torch's own quantization flow puts in a program, and the modules that register them.
+_KNOWN_NAMESPACES = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed"}
+_UNKNOWN_OPERATOR = re.compile(r"failed to resolve torch\.ops\.((\w+)\.[\w.]*\w)")
+_UNKNOWN_TYPE = re.compile(r"Deserializing (\S+) in pytree is not registered")
+# torch fills in the extra files only if the dict that it is given is not empty.
+_PLACEHOLDER = ""
+
+
+@dataclass(frozen=True)
+class Archive:
+    program: ExportedProgram
+    extra_files: dict[str, str]
+
+    def save(self, path: Path) -> None:
+        with atomic_write(path) as file:
+            try:
+                torch.export.save(self.program, file, extra_files=self.extra_files)  # type: ignore[arg-type]
+            except Exception as error:
+                raise InputError(
+                    f"Cannot write {path}: {summary_of(error)}. Check that its disk has room."
+                ) from error
+
+
+def load(path: Path, imports: Sequence[str] = ()) -> Archive:
+    for name in imports:
+        _import(name)
+    extra_files = {_PLACEHOLDER: ""}
+    with _logged_errors() as logged:
+        try:
+            with path.open("rb") as file:  # by name, torch would mind the suffix
+                program = torch.export.load(file, extra_files=extra_files)
+        except Exception as error:
+            causes = list(_causes(logged[0] if logged else error))
+            if (home := _known_home(causes)) and home not in imports:
+                return load(path, [home])
+            raise InputError(f"{path} {_explain(causes)}") from causes[0]
+    del extra_files[_PLACEHOLDER]
+    return Archive(program, extra_files)
+
+
+def _import(name: str) -> None:
+    """As ``python -m`` would, this looks in the working folder too."""
+    file = Path(name) if name.endswith(".py") else None
+    folder = os.path.abspath(file.parent if file else os.curdir)
+    if folder not in sys.path:
+        sys.path.insert(0 if file else len(sys.path), folder)
+    try:
+        importlib.import_module(file.stem if file else name)
+    except Exception as error:
+        raise InputError(
+            f"Cannot import {name}: {summary_of(error)}. "
+            "Give --import an installed module, or a .py file, that imports without error."
+        ) from error
+
+
+@contextlib.contextmanager
+def _logged_errors() -> Iterator[list[BaseException]]:
+    """``torch.export.load`` logs the real error, with a traceback, and raises a vague one."""
+    errors: list[BaseException] = []
+
+    def keep_back(record: logging.LogRecord) -> bool:
+        if record.exc_info and record.exc_info[1]:
+            errors.append(record.exc_info[1])
+        return not record.exc_info
+
+    logger = logging.getLogger("torch.export")
+    logger.addFilter(keep_back)
+    try:
+        yield errors
+    finally:
+        logger.removeFilter(keep_back)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _search(pattern: re.Pattern[str], causes: Sequence[BaseException]) -> re.Match[str] | None:
+    return pattern.search("\n".join(map(str, causes)))
+
+
+def _known_home(causes: Sequence[BaseException]) -> str | None:
+    operator = _search(_UNKNOWN_OPERATOR, causes)
+    return _KNOWN_NAMESPACES.get(operator[2]) if operator else None
+
+
+def _explain(causes: Sequence[BaseException]) -> str:
+    if operator := _search(_UNKNOWN_OPERATOR, causes):
+        if operator[2] == "aten":
+            return f"uses {operator[1]}, which torch {torch.__version__} lacks. Use the torch that saved it."
+        return (
+            f"uses the operator {operator[1]}, which is not registered. Name its module with --import MODULE."
+        )
+    if kind := _search(_UNKNOWN_TYPE, causes):
+        home = kind[1].rpartition(".")[0] or "MODULE"
+        return f"takes or returns {kind[1]}, which is not registered. Name its module: --import {home}"
+    return (
+        f"cannot be loaded by torch {torch.__version__}: {summary_of(causes[-1])}. "
+        "It is damaged, or from a newer torch. Export and save it again with this one."
+    )

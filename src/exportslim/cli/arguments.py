@@ -1,0 +1,93 @@
+"""The command's options."""
+
+import argparse
+import importlib.metadata
+from pathlib import Path
+from typing import Any
+
+_TARGETS = "generic, portable, xnnpack, tosa, cadence, or an Ethos-U such as ethos-u55-128"
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="exportslim",
+        description="Makes torch.export and ExecuTorch programs faster, with the same results.",
+        epilog="Loading a .pt2 can run code in it. Use files that you trust.",
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("exportslim"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    optimize = _command(commands, "optimize", "write a faster .pt2 or .pte, after verifying it")
+    optimize.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="a .pt2 or a .pte")
+    _add_model(optimize, f"{_TARGETS} (default: xnnpack for a .pte, generic for a .pt2)")
+    _add_verification(optimize)
+
+    inspect = _command(commands, "inspect", "show where the work is, what would change and what would not")
+    _add_model(inspect, f"{_TARGETS} (default: xnnpack)")
+    _add_top(inspect)
+
+    bench = _command(commands, "bench", "time stock lowering against exportslim's on this machine")
+    _add_model(bench, "xnnpack or portable (default: xnnpack)")
+    _add_verification(bench)
+    _add_timing(bench)
+
+    demo = _command(commands, "demo", "speed up a built-in vision transformer, with no download")
+    demo.add_argument("--layers", type=positive, default=12, metavar="N", help="its depth (default: 12)")
+    demo.set_defaults(target=None, disable=[], verify=True, tolerance=None)
+    _add_timing(demo)
+    return parser
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+    parser.set_defaults(model=None, output=None)
+    parser.add_argument(
+        "--report", type=Path, metavar="FILE", help="write the full report, as .json or .html"
+    )
+    parser.add_argument("-v", "--verbose", action="store_true", help="show libraries' logs, and tracebacks")
+    return parser
+
+
+def _add_model(parser: argparse.ArgumentParser, targets: str) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL.pt2", help="a file from torch.export.save")
+    parser.add_argument("--target", metavar="T", help=targets)
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="first import a module, or a .py file, that registers operators or types; may be repeated",
+    )
+    parser.add_argument(
+        "--disable", action="append", default=[], metavar="PASS", help="switch a pass off; may be repeated"
+    )
+
+
+def _add_verification(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-verify", dest="verify", action="store_false", help="do not compare results")
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="the largest relative error to accept (default: what rounding does to the model)",
+    )
+
+
+def _add_timing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threads", type=positive, default=1, metavar="N", help="of the runtime (default: 1)"
+    )
+    parser.add_argument("--rounds", type=positive, default=21, metavar="N", help="of timing (default: 21)")
+    parser.add_argument("--profile", action="store_true", help="show time by operator, from ETDump")
+    _add_top(parser)
+
+
+def _add_top(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--top", type=positive, default=10, metavar="N", help="rows a table (default: 10)")

@@ -1,0 +1,35 @@
+"""``exportslim inspect``: where a model's work is, and what the optimizer can do about it."""
+
+from argparse import Namespace
+
+from exportslim.cli import steps
+from exportslim.cli.screen import Screen
+from exportslim.errors import ExportslimError, PassError
+from exportslim.report import Report, sections
+from exportslim.targets import get_target
+
+
+def run(options: Namespace, screen: Screen) -> None:
+    report, caveat = _report(options, screen)
+    details = [table.top(options.top) for table in sections.details(report)]
+    screen.show(sections.totals(report), sections.lowering(report), *details)
+    if not report.changes:
+        screen.say("The optimizer would change nothing.")
+    if caveat:
+        screen.say(f"What falls outside the delegate is not shown. {caveat}")
+    steps.save_report(report, options, screen)
+
+
+def _report(options: Namespace, screen: Screen) -> tuple[Report, str]:
+    """Of lowering; or else of optimizing alone, with the reason."""
+    target = get_target(options.target or "xnnpack")
+    program = steps.load(options, screen).program
+    caveat = ""
+    if target.name != "generic":
+        try:
+            return steps.lowered(program, target, options, screen).report, ""
+        except PassError:
+            raise
+        except ExportslimError as refusal:
+            caveat = str(refusal)
+    return steps.optimized(program, target, options, screen).report, caveat

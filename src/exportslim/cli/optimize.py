@@ -1,0 +1,27 @@
+"""``exportslim optimize``: a ``.pt2`` in, a verified ``.pt2`` or ``.pte`` out."""
+
+from argparse import Namespace
+from dataclasses import replace
+
+from exportslim.cli import steps
+from exportslim.cli.screen import Screen
+from exportslim.lowering import Lowered
+from exportslim.report import sections, units
+from exportslim.targets import get_target
+
+
+def run(options: Namespace, screen: Screen) -> None:
+    wants_pte = options.output.suffix.lower() == ".pte"
+    target = get_target(options.target or ("xnnpack" if wants_pte else "generic"))
+    archive = steps.load(options, screen)
+    result = (steps.lowered if wants_pte else steps.optimized)(archive.program, target, options, screen)
+    verdict = steps.verdict(archive.program, result, options, screen)
+
+    screen.show(sections.totals(result.report), sections.lowering(result.report))
+    screen.say(verdict)
+    steps.save_report(result.report, options, screen)
+    with screen.step(f"Writing {options.output}"):
+        (result if isinstance(result, Lowered) else replace(archive, program=result.program)).save(
+            options.output
+        )
+    screen.say(f"Wrote {options.output} ({units.size(options.output.stat().st_size)})", "bold")

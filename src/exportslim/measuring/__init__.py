@@ -1,0 +1,1 @@
+"""Measuring lowerings against each other, for ``exportslim bench`` and the project's benchmarks."""

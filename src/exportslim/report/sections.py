@@ -1,0 +1,150 @@
+"""What a report says, as tables with the largest things first."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+from typing import Any
+
+from exportslim.graph.journal import Note
+from exportslim.report import units
+from exportslim.report.record import Report, Round
+from exportslim.report.table import Table
+from exportslim.report.tally import Tally
+
+_MEASURES = {
+    "operators": ("Operators", units.count),
+    "arithmetic": ("Arithmetic", units.arithmetic),
+    "bytes_written": ("Bytes written", units.size),
+    "bytes_moved": ("Bytes only moved", units.size),
+}
+_STAGES = {"ATen": "As exported", "edge": "In the edge dialect"}
+_PATH = re.compile(r"^.*?(?=:\d+(:|$))")
+_INDEX = re.compile(r"(?<![^.])\d+(?=\.)")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    label: str
+    before: int
+    after: int
+    show: Callable[[float], str]
+
+    @property
+    def cells(self) -> list[str]:
+        return [self.show(self.before), self.show(self.after), units.change(self.before, self.after)]
+
+
+def comparisons(report: Report) -> dict[str, list[Comparison]]:
+    """The totals of all methods, for each dialect that the optimizer ran in."""
+    stages = {}
+    for dialect in dict.fromkeys(one.dialect for one in report.rounds):
+        rounds = [one for one in report.rounds if one.dialect == dialect]
+        before = sum((tally for one in rounds for tally in one.before.values()), Tally())
+        after = sum((tally for one in rounds for tally in one.after.values()), Tally())
+        stages[_STAGES[dialect]] = [
+            Comparison(label, getattr(before, field), getattr(after, field), show)
+            for field, (label, show) in _MEASURES.items()
+        ]
+    return stages
+
+
+def totals(report: Report) -> Table:
+    rows = [
+        ["" if position else stage, measure.label, *measure.cells]
+        for stage, measures in comparisons(report).items()
+        for position, measure in enumerate(measures)
+    ]
+    figures = ["Before", "After", "Change"]
+    return Table(f"Optimized for {report.target}", ["Round", "Measure", *figures], rows, figures)
+
+
+def lowering(report: Report) -> Table:
+    """One row, or none if nothing was lowered."""
+    if (facts := report.lowering) is None:
+        return Table("The .pte", [], [])
+    cells = {
+        "Delegate calls": units.count(facts.partitions),
+        "Operators outside": units.count(len(facts.undelegated)),
+        "Planned memory": units.size(facts.planned_bytes),
+        "File size": units.size(facts.file_bytes),
+    }
+    if facts.npu_cycles is not None:
+        cells["NPU cycles (Vela)"] = units.count(facts.npu_cycles)
+    if facts.npu_sram_bytes is not None:
+        cells["NPU SRAM (Vela)"] = units.size(facts.npu_sram_bytes)
+    return Table("The .pte", list(cells), [list(cells.values())], list(cells))
+
+
+def changes(report: Report) -> Table:
+    return _ranked("What changed", ["Pass", "Change", "Operator", "Source"], map(_cells, report.changes))
+
+
+def reasons(report: Report) -> Table:
+    return _ranked(
+        "What stayed, and why", ["Pass", "Reason", "Operator", "Source"], map(_cells, report.reasons)
+    )
+
+
+def undelegated(report: Report) -> Table:
+    calls = report.lowering.undelegated if report.lowering else ()
+    rows = [((call.operator, _collapsed(call.module), _short(call.source)), call.bytes) for call in calls]
+    return _ranked("Outside the delegate", ["Operator", "Module", "Source"], rows)
+
+
+def modules(report: Report) -> Table:
+    """As exported, where the model's own operators are still whole."""
+    rounds = [one for one in report.rounds if one.dialect == report.rounds[0].dialect]
+    before, after = _by_module(rounds, lambda one: one.before), _by_module(rounds, lambda one: one.after)
+    total = sum(before.values(), Tally())
+
+    def share(name: str) -> float:
+        tally = before[name]
+        return tally.arithmetic / (total.arithmetic or 1) + tally.bytes_written / (total.bytes_written or 1)
+
+    rows = [
+        [name]
+        + [units.arithmetic(side[name].arithmetic) for side in (before, after)]
+        + [units.size(side[name].bytes_moved) for side in (before, after)]
+        for name in sorted(before | after, key=share, reverse=True)
+    ]
+    figures = ["Arithmetic before", "Arithmetic after", "Moved before", "Moved after"]
+    return Table("Work by module", ["Module", *figures], rows, figures)
+
+
+def details(report: Report) -> list[Table]:
+    return [section(report) for section in (reasons, undelegated, changes, modules)]
+
+
+def _by_module(rounds: list[Round], side: Callable[[Round], Mapping[str, Tally]]) -> dict[str, Tally]:
+    tallies: dict[str, Tally] = defaultdict(Tally)
+    for one in rounds:
+        for module, tally in side(one).items():
+            tallies[(f"{one.method}: " if len(rounds) > 1 else "") + _collapsed(module)] += tally
+    return tallies
+
+
+def _cells(note: Note) -> tuple[tuple[str, ...], int]:
+    return (note.pass_name, note.text, note.operator, _short(note.source)), note.bytes
+
+
+def _ranked(title: str, headings: list[str], rows: Iterable[tuple[tuple[str, ...], int]]) -> Table:
+    """Rows that say the same are one, ranked by the bytes that their nodes write."""
+    groups: dict[Any, list[int]] = defaultdict(list)
+    for cells, size in rows:
+        groups[cells].append(size)
+    ranked = sorted(groups.items(), key=lambda group: -sum(group[1]))
+    figures = ["Bytes", "Nodes"]
+    merged = [[units.size(sum(sizes)), units.count(len(sizes)), *cells] for cells, sizes in ranked]
+    return Table(title, [*figures, *headings], merged, figures)
+
+
+def _collapsed(module: str) -> str:
+    """``layers.3.mlp`` as ``layers.*.mlp``, so that repeated blocks share a row."""
+    return _INDEX.sub("*", module) or "(top level)"
+
+
+def _short(source: str) -> str:
+    """Without its folders, whichever system's they are."""
+    return _PATH.sub(lambda path: PureWindowsPath(path[0]).name, source, count=1)

@@ -1,0 +1,67 @@
+"""Observing a ``.pte`` on the real runtime, which returns values and hides its state."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from exportslim.errors import InputError
+from exportslim.lowering.runtime import LoadedMethod, get_runtime
+from exportslim.targets import Target
+from exportslim.verification.observation import Observation, attempt
+from exportslim.verification.reference import Reference
+
+_OTHER_HARDWARE = ("ethos-u", "tosa", "cadence")
+
+
+def runs_here(target: Target) -> bool:
+    return not target.name.startswith(_OTHER_HARDWARE)
+
+
+def require_runtime(target: Target) -> None:
+    if not runs_here(target):
+        raise InputError(
+            f"A .pte for {target.name} does not run on this machine. "
+            "Verify the result of optimize for that target instead."
+        )
+    get_runtime()
+
+
+def runtime_inputs(arguments: Iterable[Any]) -> list[Any]:
+    """The runtime takes tensors that are contiguous or channels-last, and no others."""
+    return [
+        x.contiguous()
+        if isinstance(x, torch.Tensor) and not x.is_contiguous(memory_format=torch.channels_last)
+        else x
+        for x in arguments
+    ]
+
+
+def observe_on_runtime(pte: bytes, method: str, reference: Reference) -> tuple[list[Observation], set[str]]:
+    """What each call returns, and the names of the writes that do not show."""
+    written = {name for seen in reference.observations for name in seen.written}
+    inputs = [name for key in reference.calls[0].arguments if (name := f"input {key}") in written]
+    hidden = written.difference(inputs)
+    with attempt(0):
+        loaded = LoadedMethod(pte, method)
+    seen = []
+    for index, (call, want) in enumerate(zip(reference.calls, reference.observations, strict=True)):
+        with attempt(index):
+            results = list(loaded(*runtime_inputs(call.arguments.values())))
+        # The runtime returns the inputs that the graph may write first, without their names.
+        extra = max(len(results) - len(want.outputs), 0)
+        if extra != len(inputs):
+            hidden.update(inputs)
+        writes = dict(zip(inputs, results, strict=False)) if extra == len(inputs) else {}
+        outputs = {
+            name: _as_eager(value, like)
+            for (name, like), value in zip(want.outputs.items(), results[extra:], strict=False)
+        }
+        seen.append(Observation(outputs, writes))
+    return seen, hidden
+
+
+def _as_eager(value: Any, like: Any) -> Any:
+    """ExecuTorch may return a number as a tensor."""
+    is_number = isinstance(like, int | float) and isinstance(value, torch.Tensor) and value.numel() == 1
+    return type(like)(value.item()) if is_number else value

@@ -1,0 +1,79 @@
+"""The example again, at other sizes of its dynamic dimensions."""
+
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+
+from exportslim.graph import private, sizes
+from exportslim.verification.calls import Call, declared_inputs, laid_out_like
+
+_Sizes = dict[sympy.Symbol, int]
+
+
+def resized_calls(program: ExportedProgram, example: Call, unbounded_may_grow: bool) -> list[Call]:
+    """The smallest sizes, sizes a little off the example's and off each other, and double sizes.
+
+    A ``.pte`` plans a dimension that has no upper bound at the example's size, so there it cannot grow.
+    """
+    declared = declared_inputs(program)
+    at_example = _example_sizes(declared, example)
+    smallest, nearby, doubled = {}, {}, {}
+    for offset, (symbol, size) in enumerate(at_example.items(), start=1):
+        bounds = program.range_constraints.get(symbol)
+        low, high = (size, size) if bounds is None else (max(bounds.lower, 1), bounds.upper)
+        if not (unbounded_may_grow or high.is_Integer):
+            high = size
+        smallest[symbol] = int(low)
+        nearby[symbol] = int(size + offset if size + offset <= high else max(size - offset, low))
+        doubled[symbol] = int(min(2 * size, high))
+    calls, seen = [], [at_example]
+    for chosen in (smallest, nearby, doubled):
+        if chosen not in seen:
+            seen.append(chosen)
+            calls.append(_at(chosen, declared, example))
+    return calls
+
+
+def _extents(value: Any) -> list[Any]:
+    return list(value.shape) if isinstance(value, torch.Tensor) else [value]
+
+
+def _is_dynamic(extent: Any) -> bool:
+    return isinstance(extent, torch.SymInt) and not sizes.is_static(extent)
+
+
+def _example_sizes(declared: dict[str, Any], example: Call) -> _Sizes:
+    found: _Sizes = {}
+    for name, value in declared.items():
+        for extent, actual in zip(_extents(value), _extents(example.arguments[name]), strict=True):
+            if _is_dynamic(extent) and len((expression := private.expression_of(extent)).free_symbols) == 1:
+                (symbol,) = expression.free_symbols
+                if roots := sympy.solve(expression - actual, symbol):
+                    found[symbol] = int(roots[0])
+    return found
+
+
+def _at(chosen: _Sizes, declared: dict[str, Any], example: Call) -> Call:
+    def evaluated(extent: Any, otherwise: int) -> int:
+        size = private.expression_of(extent).subs(chosen) if _is_dynamic(extent) else None
+        return int(size) if size is not None and size.is_number else otherwise
+
+    arguments, words = dict(example.arguments), []
+    for name, value in declared.items():
+        if any(map(_is_dynamic, _extents(value))):
+            old = arguments[name]
+            new = list(map(evaluated, _extents(value), _extents(old)))
+            arguments[name] = _tiled(old, new) if isinstance(old, torch.Tensor) else new[0]
+            words.append(f"{name} of shape {new}" if isinstance(old, torch.Tensor) else f"{name}={new[0]}")
+    return Call(arguments, ", ".join(words), optional=True)
+
+
+def _tiled(tensor: torch.Tensor, shape: list[int]) -> torch.Tensor:
+    """Repeating the example's own values keeps token ids and masks valid."""
+    values = tensor.detach() if tensor.numel() else tensor.new_zeros(shape)
+    for axis, size in enumerate(shape):
+        if size != values.shape[axis]:
+            values = values.index_select(axis, torch.arange(size, device=values.device) % values.shape[axis])
+    return laid_out_like(tensor, values)

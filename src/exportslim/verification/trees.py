@@ -1,0 +1,19 @@
+"""Nested arguments and results. torch has no public name for the module that flattens them."""
+
+from typing import Any
+
+from torch.utils import _pytree
+
+
+def named_leaves(stem: str, tree: Any) -> dict[str, Any]:
+    """Each leaf under a name such as ``output['logits'][0]``."""
+    return {stem + _pytree.keystr(path): leaf for path, leaf in _pytree.tree_leaves_with_path(tree)}
+
+
+def leaves_if_shaped_like(spec: Any, tree: Any) -> list[Any] | None:
+    """In the spec's order, whatever the order of the tree's keys."""
+    try:
+        leaves = spec.flatten_up_to(tree)
+    except ValueError:
+        return None
+    return leaves if all(map(_pytree.tree_is_leaf, leaves)) else None
