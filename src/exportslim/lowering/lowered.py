@@ -1,24 +1,32 @@
 """The result of lowering."""
 
+import contextlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from exportslim.files import atomic_write
 from exportslim.report import Report
-from exportslim.report.lowering_facts import LoweringFacts
 from exportslim.targets import Target
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """A ``.pte`` for the stock runtime, and how it was made."""
+    """A ``.pte`` for the stock runtime, and how it was made.
+
+    ``data_files`` holds ``.ptd`` files by name. It is empty unless weights were tagged as external.
+    """
 
     buffer: bytes = field(repr=False)
-    report: Report = field(repr=False)
-    facts: LoweringFacts = field(repr=False)
+    data_files: Mapping[str, bytes] = field(repr=False)
+    report: Report
     target: Target
     disabled: frozenset[str]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with atomic_write(path) as file:
-            file.write(self.buffer)
+        """Write the ``.pte``, and any data files beside it. None is replaced until all are written."""
+        beside = {Path(path).parent / name: data for name, data in self.data_files.items()}
+        with contextlib.ExitStack() as files:
+            for name, data in {Path(path): self.buffer, **beside}.items():
+                files.enter_context(atomic_write(name)).write(data)

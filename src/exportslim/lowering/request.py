@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig
 from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
+from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
 
 from exportslim.errors import InputError
@@ -22,6 +24,7 @@ class Request:
     methods: dict[str, ExportedProgram]
     target: Target
     partitioners: dict[str, list[Partitioner]]
+    names_partitioners: bool  # False where they are the target's own
     transform_passes: dict[str, list[Any]]
     constant_methods: dict[str, Any] | None
     compile_config: EdgeCompileConfig
@@ -42,6 +45,7 @@ def make_request(
         methods,
         target,
         _partitioners(default_partitioners(target) if partitioner is None else partitioner, methods),
+        partitioner is not None,
         _per_method("transform_passes", transform_passes, methods),
         constant_methods,
         copy.copy(compile_config or EdgeCompileConfig()),  # ExecuTorch writes to it
@@ -86,4 +90,16 @@ def _per_method(option: str, given: Any, methods: Mapping[str, object]) -> dict[
 def _as_list(given: Any) -> list[Any]:
     if given is None:
         return []
+    if isinstance(given, ExportedProgramPassManager):
+        return [_AsOnePass(given)]
     return list(given) if isinstance(given, list | tuple) else [given]
+
+
+class _AsOnePass(ExportedProgramPassBase):
+    """In a list of passes, a bare manager would be handed a graph and not the program."""
+
+    def __init__(self, manager: ExportedProgramPassManager):
+        self._manager = manager
+
+    def call(self, program: ExportedProgram) -> ExportedProgramPassResult:
+        return self._manager(program)

@@ -1,0 +1,109 @@
+"""The weights in a body reach the backend as weights."""
+
+import pytest
+import torch
+from torch import nn
+from torch._higher_order_ops.scan import scan
+from torch.nn import functional
+
+import exportslim
+from tests.lowering.running import (
+    Model,
+    assert_runs_like,
+    both_signs,
+    export,
+    lower_and_check,
+    undelegated,
+)
+
+pytest.importorskip("executorch")
+
+MATMULS = {"linear", "addmm", "mm"}
+
+
+def branch(x, yes, no):
+    return torch.cond(x.sum() > 0, lambda v: yes(v), lambda v: no(v), (x,))
+
+
+def test_a_layer_in_both_branches_and_outside_is_delegated_and_stored_once():
+    model = Model(lambda m, x: m.fc(branch(x, m.fc, lambda v: m.fc(v.sin()))), fc=nn.Linear(128, 128))
+    lowered = lower_and_check(model, both_signs(2, 128))
+    assert not MATMULS & undelegated(lowered)
+    assert len(lowered.buffer) < 1.2 * model.fc.weight.nbytes
+
+
+def test_layers_are_delegated_at_any_depth():
+    def body(m, x):
+        step = lambda h, row: (y := branch(h + row, m.a, m.b), y.clone())
+        return branch(x, lambda v: scan(step, v[0].clone(), v)[1], torch.sin)
+
+    lowered = lower_and_check(Model(body, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), both_signs(3, 1, 4))
+    assert not MATMULS & undelegated(lowered)
+
+
+def test_weights_that_require_gradients_are_delegated():
+    body = lambda m, x: scan(lambda h, row: (m.fc(h + row), h * 2), x[0] * m.fc.bias, x)
+    lowered = lower_and_check(Model(body, fc=nn.Linear(4, 4)).requires_grad_(), both_signs(3, 1, 4))
+    assert not MATMULS & undelegated(lowered)
+
+
+def test_a_branch_under_no_grad_is_delegated():
+    def body(m, x):
+        with torch.no_grad():
+            y = branch(x, m.fc, torch.sin)
+        return y + x
+
+    assert not MATMULS & undelegated(lower_and_check(Model(body, fc=nn.Linear(4, 4)), both_signs(3, 4)))
+
+
+def test_a_body_may_hold_a_tensor_literal():
+    body = lambda _, x: branch(x, lambda v: v * torch.tensor([1.0, 2, 3, 4]), lambda v: torch.ones(3, 4))
+    lower_and_check(Model(body), both_signs(3, 4))
+
+
+def test_a_weight_that_is_carried_is_not_frozen_into_the_body():
+    body = lambda m, x: scan(lambda w, row: (w * 0.5 + row, functional.linear(row, w)), m.w, x)
+    lower_and_check(Model(body, w=nn.Parameter(torch.randn(4, 4))), both_signs(3, 1, 4))
+
+
+def test_a_branch_sees_each_write_to_a_buffer():
+    def body(m, x):
+        y = branch(x, lambda v: functional.linear(v, m.w), torch.cos)
+        m.w.add_(0.25)
+        return y
+
+    lower_and_check(Model(body, w=torch.zeros(4, 4)), both_signs(3, 4))
+
+
+def test_a_branch_sees_what_another_method_wrote():
+    from executorch.exir import ExecutorchBackendConfig
+    from executorch.exir.passes import MemoryPlanningPass
+
+    from exportslim.lowering.runtime import get_runtime
+
+    x, state = torch.rand(4, 4), torch.zeros(4, 4)
+    read = Model(lambda m, x: branch(x, lambda v: functional.linear(v, m.w), torch.cos), w=state)
+    write = Model(lambda m, x: m.w.copy_(x * 2).sum(), w=state)
+    config = ExecutorchBackendConfig(
+        memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True), emit_mutable_buffer_names=True
+    )
+    methods = {"read": export(read, (x,)), "write": export(write, (x,))}
+    program = get_runtime().load_program(exportslim.lower(methods, backend_config=config).buffer)
+    program.load_method("write").execute([x])
+    torch.testing.assert_close(program.load_method("read").execute([x])[0], functional.linear(x, x * 2))
+
+
+def test_a_quantized_body_is_delegated_with_its_integer_weights():
+    import torchao.quantization.pt2e  # noqa: F401  (registers the operators)
+
+    ops, limits = torch.ops.quantized_decomposed, (-128, 127, torch.int8)
+    rounded = lambda v: ops.dequantize_per_tensor(
+        ops.quantize_per_tensor(v, 0.1, 0, *limits), 0.1, 0, *limits
+    )
+    weight = lambda m: ops.dequantize_per_tensor(m.w, 0.001, 0, -127, 127, torch.int8)
+    body = lambda m, x: branch(x, lambda v: rounded(functional.linear(rounded(v), weight(m))), torch.sin)
+    model, calls = Model(body, w=torch.randint(-127, 127, (128, 128), dtype=torch.int8)), both_signs(2, 128)
+    lowered = exportslim.lower(export(model, calls[0]))
+    assert_runs_like(model, lowered.buffer, calls, tolerance=0.11)
+    assert not {name for name in undelegated(lowered) if name in MATMULS or "quantize" in name}
+    assert len(lowered.buffer) < 1.5 * model.w.nbytes

@@ -1,0 +1,78 @@
+import pytest
+import torch
+from torch import nn
+from torch._higher_order_ops.while_loop import while_loop
+from torch.export import Dim
+
+from exportslim import InputError
+from tests.lowering.running import Model, lower_and_check, undelegated
+
+schema = pytest.importorskip("executorch.exir.schema")
+
+
+def zero():
+    return torch.zeros((), dtype=torch.int64)
+
+
+def trips(*counts):
+    return [(torch.randn(3, 4), torch.tensor(count)) for count in counts]
+
+
+def repeat_layer(m, x, n):
+    return while_loop(lambda i, v: i < n, lambda i, v: (i + 1, m.fc(v).tanh()), (zero(), x))
+
+
+@pytest.mark.parametrize("target", ["xnnpack", "portable"])
+def test_a_loop_makes_any_number_of_trips(target):
+    lowered = lower_and_check(Model(repeat_layer, fc=nn.Linear(4, 4)), trips(2, 0, 700, 1), target)
+    assert ("addmm" in undelegated(lowered)) == (target == "portable")
+    assert b"exit_unless" not in lowered.buffer
+
+
+def test_loops_nest_and_follow_each_other():
+    def body(m, x, n):
+        outer = lambda i, v: (i + 1, repeat_layer(m, v + 1, i)[1])
+        nested = while_loop(lambda i, v: i < n, outer, (zero(), x))[1]
+        return nested, repeat_layer(m, nested * 2, n)[1]
+
+    lower_and_check(Model(body, fc=nn.Linear(4, 4)), trips(3, 0, 4))
+
+
+def test_a_test_may_hold_a_branch_and_a_layer():
+    def body(m, x, n):
+        test = lambda i, v: torch.cond(
+            i < n, lambda u: m.fc(u).abs().sum() < 1e3, lambda u: u.sum() > 1e9, (v,)
+        )
+        return while_loop(test, lambda i, v: (i + 1, v * 3), (zero(), x))
+
+    lower_and_check(Model(body, fc=nn.Linear(4, 4)), trips(3, 0, 50))
+
+
+def test_a_carry_may_be_a_python_int():
+    def body(m, x, n):
+        i, v = while_loop(lambda i, v: v.abs().sum() < 10 * n, lambda i, v: (i + 1, v * 2 + i), (0, x))
+        return i, m.fc(v)
+
+    lower_and_check(Model(body, fc=nn.Linear(4, 4)), trips(3, 0, 50))
+
+
+def test_a_python_int_may_count_the_trips():
+    body = lambda m, x, n: while_loop(lambda i, v: i < 3, lambda i, v: (i + 1, m.fc(v)), (0, x))[1] + n
+    lower_and_check(Model(body, fc=nn.Linear(4, 4)), trips(3, 1))
+
+
+def test_a_carry_may_have_a_dynamic_size():
+    calls = [(torch.randn(rows, 4), torch.tensor(count)) for rows, count in ((3, 2), (7, 0), (2, 3))]
+    shapes = (({0: Dim("rows", max=8)}, None),)
+    lower_and_check(Model(repeat_layer, fc=nn.Linear(4, 4)), calls, dynamic_shapes=shapes)
+
+
+def test_a_loop_that_was_emitted_in_an_unknown_way_is_refused():
+    from exportslim.lowering.flow.while_loops import close_loops
+
+    instructions = [schema.KernelCall(0, [0, 1, 1]), schema.JumpFalseCall(2, 0)]
+    chain = schema.Chain([], [], [schema.Instruction(each) for each in instructions], None)
+    operators = [schema.Operator("exportslim::exit_unless", "out")]
+    plan = schema.ExecutionPlan("forward", None, [], [], [], [chain], operators, [], [])
+    with pytest.raises(InputError, match="while_loop cannot be lowered"):
+        close_loops(plan)
