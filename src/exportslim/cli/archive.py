@@ -19,7 +19,7 @@ from exportslim.files import atomic_write
 # Operators that torch's own quantization flow puts in a program, and the modules that register them.
 _KNOWN_NAMESPACES = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed"}
 _UNKNOWN_OPERATOR = re.compile(r"failed to resolve torch\.ops\.((\w+)\.[\w.]*\w)")
-_UNKNOWN_TYPE = re.compile(r"Deserializing (\S+) in pytree is not registered")
+_UNKNOWN_TYPE = re.compile(r"Deserializing (\S+) in pytree")
 # torch fills in the extra files only if the dict that it is given is not empty.
 _PLACEHOLDER = ""
 

@@ -128,7 +128,7 @@ def _check_method(name: str, reference: Reference, candidate: Candidate) -> tupl
     """The largest error, and a line for each kind of thing that could not be compared."""
     try:
         if isinstance(candidate, Lowered):
-            seen, hidden = observe_on_runtime(candidate.buffer, name, reference)
+            seen, hidden = observe_on_runtime(candidate, name, reference)
             random = reference.random_values - hidden
             gaps = _gap("The runtime shows only through later outputs", hidden)
             gaps += _gap("The runtime draws its own random numbers for", random)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from exportslim.errors import ExportslimError, summary_of
+from exportslim.errors import ExportslimError, InputError, summary_of
 from exportslim.graph import private
 from exportslim.verification.calls import Call, nested
 from exportslim.verification.instance import Instance, private_copies
@@ -56,6 +56,8 @@ class CallFailed(ExportslimError):
 def attempt(index: int) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:
         raise CallFailed(index, error) from error
 

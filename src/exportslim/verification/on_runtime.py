@@ -1,11 +1,15 @@
 """Observing a ``.pte`` on the real runtime, which returns values and hides its state."""
 
+import inspect
+import tempfile
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from exportslim.errors import InputError
+from exportslim.lowering import Lowered
 from exportslim.lowering.runtime import LoadedMethod, get_runtime
 from exportslim.targets import Target
 from exportslim.verification.observation import Observation, attempt
@@ -37,13 +41,30 @@ def runtime_inputs(arguments: Iterable[Any]) -> list[Any]:
     ]
 
 
-def observe_on_runtime(pte: bytes, method: str, reference: Reference) -> tuple[list[Observation], set[str]]:
+def observe_on_runtime(
+    lowered: Lowered, method: str, reference: Reference
+) -> tuple[list[Observation], set[str]]:
     """What each call returns, and the names of the writes that do not show."""
+    takes = int("data_path" in inspect.signature(get_runtime().load_program).parameters)
+    if len(lowered.data_files) > takes:
+        raise InputError(
+            f"This runtime's Python API takes {'one data file' if takes else 'no data file'}, "
+            f"and the result has {len(lowered.data_files)}. Verify a lowering without external weights."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        options = {}
+        for data in lowered.data_files.values():
+            options["data_path"] = Path(folder, "weights.ptd")
+            options["data_path"].write_bytes(data)
+        with attempt(0):
+            loaded = LoadedMethod(lowered.buffer, method, **options)
+        return _observe(loaded, reference)
+
+
+def _observe(loaded: LoadedMethod, reference: Reference) -> tuple[list[Observation], set[str]]:
     written = {name for seen in reference.observations for name in seen.written}
     inputs = [name for key in reference.calls[0].arguments if (name := f"input {key}") in written]
     hidden = written.difference(inputs)
-    with attempt(0):
-        loaded = LoadedMethod(pte, method)
     seen = []
     for index, (call, want) in enumerate(zip(reference.calls, reference.observations, strict=True)):
         with attempt(index):

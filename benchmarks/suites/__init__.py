@@ -1,0 +1,1 @@
+"""Each suite measures its cases one by one, and draws tables from the results."""

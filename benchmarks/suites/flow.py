@@ -1,0 +1,48 @@
+"""Control flow: against stock, stock with ``linear`` kept whole, and the same work written flat."""
+
+from collections.abc import Callable
+
+import torch
+from executorch.exir import EdgeCompileConfig
+from torch.export import ExportedProgram
+
+import exportslim
+from benchmarks.cases.case import Case
+from benchmarks.cases.control_flow import CONTROL_FLOW, FLAT, REAL, Operators
+from benchmarks.suites.suite import FAILS, Cells, Settings, Suite, failures
+from exportslim.lowering.stock import lower_stock
+from exportslim.measuring.contest import OURS, STOCK, Contest
+from exportslim.report import units
+
+_PRESERVED, _FLAT = "stock with `linear` preserved", "the flat form"
+
+
+def _lower_preserving_linear(program: ExportedProgram) -> bytes:
+    """The runtime's own ``linear`` kernel is far faster than the operators that it decomposes into."""
+    return lower_stock(
+        program, compile_config=EdgeCompileConfig(preserve_ops=[torch.ops.aten.linear.default])
+    )
+
+
+def _measure(build: Callable[[Operators], Case], settings: Settings) -> Cells:
+    with torch.random.fork_rng(devices=[]):  # so that both forms have the same weights
+        flat = build(FLAT).export()
+    program = build(REAL).export()
+    contest = Contest(program, settings.threads)
+    contest.enter_baseline(STOCK, lower_stock)
+    contest.enter_baseline(_PRESERVED, _lower_preserving_linear)
+    contest.enter_baseline(_FLAT, lambda _: lower_stock(flat))
+    exportslim.verify(program, contest.enter_ours())
+    contest.race(settings.rounds)
+    ours, weights = contest.entries[OURS], sum(tensor.nbytes for tensor in program.state_dict.values())
+    return {
+        "exportslim's speedup": {
+            "Latency": units.duration(ours.latency.median),
+            **{f"Over {name}": contest.speedup(OURS, name) or FAILS for name in (STOCK, _PRESERVED, _FLAT)},
+            "File / weights": f"{len(ours.pte) / weights:.2f}",
+        },
+        **failures(contest.failures),
+    }
+
+
+FLOW = Suite("Control flow", CONTROL_FLOW, _measure)

@@ -1,0 +1,80 @@
+"""Whole models: stock lowering, stock with ExecuTorch's own passes, and ours."""
+
+import gc
+from collections.abc import Callable
+from functools import partial
+
+from torch.export import ExportedProgram
+
+import exportslim
+from benchmarks import upstream
+from benchmarks.cases import architectures, checkpoints
+from benchmarks.cases.case import Case
+from benchmarks.onnx_runtime import onnx_entry
+from benchmarks.suites.suite import FAILS, Cells, Settings, Suite, failures
+from exportslim.lowering.stock import lower_stock
+from exportslim.measuring.contest import OURS, STOCK, Contest, Entry
+from exportslim.measuring.timing import timed
+from exportslim.report import units
+
+_PASSES, _ONNX = "ExecuTorch's passes", "ONNX Runtime"
+_LOWERINGS = (STOCK, _PASSES, OURS)
+
+
+def _measure(program: ExportedProgram, settings: Settings, *, with_onnx: bool = False) -> Cells:
+    upstream.import_passes()
+    contest = Contest(program, settings.threads)
+    contest.enter_baseline(STOCK, lower_stock)
+    contest.enter_baseline(_PASSES, upstream.lower_with_upstream_passes)
+    checked = exportslim.verify(program, contest.enter_ours())
+    gc.collect()
+    _, optimize_seconds = timed(lambda: exportslim.optimize(program, "xnnpack"))
+    if with_onnx:
+        contest.entries[_ONNX] = onnx_entry(program, settings.threads)
+    contest.race(settings.rounds)
+
+    def column(name: str, read: Callable[[Entry], str]) -> str:
+        return read(contest.entries[name]) if name in contest.entries else FAILS
+
+    def columns(what: str, read: Callable[[Entry], str]) -> dict[str, str]:
+        return {f"{what}, {name}": column(name, read) for name in _LOWERINGS}
+
+    def against_stock(seconds: float) -> str:
+        return column(STOCK, lambda stock: f"{seconds / stock.lowering_seconds:.2f}")
+
+    rivals = [_PASSES, *[_ONNX] * with_onnx, OURS]
+    return {
+        "speedup over stock": {
+            "Stock latency": column(STOCK, lambda entry: units.duration(entry.latency.median)),
+            **{name: contest.speedup(name) or FAILS for name in rivals},
+            "Time outside delegates": f"{contest.profile(OURS).share_outside_delegates:.1%}",
+            "Largest error": f"{checked.largest_error:.0e}",
+        },
+        "memory and size": {
+            **columns("Planned", lambda entry: units.size(entry.planned_bytes)),
+            **columns("File", lambda entry: units.size(len(entry.pte))),
+        },
+        "lowering time": {
+            **columns("Lowering", lambda entry: units.duration(entry.lowering_seconds)),
+            "`lower` / stock": against_stock(contest.entries[OURS].lowering_seconds),
+            "`optimize` / stock": against_stock(optimize_seconds),
+        },
+        **failures(contest.failures),
+    }
+
+
+def _architecture(build: Callable[[], Case], settings: Settings) -> Cells:
+    return _measure(architectures.as_if_trained(build()).export(), settings)
+
+
+def _checkpoint(build: Callable[[], Case], settings: Settings) -> Cells:
+    return _measure(build().export(), settings, with_onnx=True)
+
+
+ARCHITECTURES = Suite("Architectures", architectures.ARCHITECTURES, _architecture)
+FULL_DEPTH = Suite("Full depth", architectures.FULL_DEPTH, _architecture)
+CHECKPOINTS = Suite(
+    "Checkpoints",
+    {name.partition("/")[2]: partial(load, name) for name, load in checkpoints.CHECKPOINTS.items()},
+    _checkpoint,
+)

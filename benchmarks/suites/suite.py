@@ -1,0 +1,58 @@
+"""What the suites have in common."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from exportslim.measuring.timing import Spread
+from exportslim.report.table import Table
+
+FAILS = "fails"
+
+# A case's cells, by the title of the table and then by the heading of the column.
+Cells = dict[str, dict[str, "str | Spread"]]
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Suite:
+    title: str
+    cases: Mapping[str, Any]
+    measure: Callable[[Any, Settings], Cells]
+
+    def tables(self, results: Mapping[str, Cells]) -> list[Table]:
+        """A ``Spread`` is a speedup. A table with any gets a last row of geometric means."""
+        tables = []
+        for title in dict.fromkeys(title for cells in results.values() for title in cells):
+            cases = {name: cells[title] for name, cells in results.items() if title in cells}
+            headings = list(next(iter(cases.values())))
+            rows = [[name, *map(_text, cells.values())] for name, cells in cases.items()]
+            means = [_mean([cells[heading] for cells in cases.values()]) for heading in headings]
+            if len(rows) > 1 and any(means):
+                rows.append(["**geometric mean**", *means])
+            tables.append(Table(f"{self.title}: {title}", ["Case", *headings], rows, headings))
+        return tables
+
+
+def failures(reasons: Mapping[str, str]) -> Cells:
+    return (
+        {"failures": {"Why": "; ".join(f"{name}: {why}" for name, why in reasons.items())}} if reasons else {}
+    )
+
+
+def _text(cell: str | Spread) -> str:
+    return cell if isinstance(cell, str) else cell.show("{:.2f}".format)
+
+
+def _mean(column: Sequence[str | Spread]) -> str:
+    medians = [cell.median for cell in column if isinstance(cell, Spread)]
+    if not medians:
+        return ""
+    partial = "" if len(medians) == len(column) else f" ({len(medians)} of {len(column)})"
+    return f"{statistics.geometric_mean(medians):.2f}{partial}"

@@ -1,0 +1,81 @@
+import dataclasses
+import importlib.metadata
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import exportslim
+from exportslim import InputError, VerificationError
+from tests.verification.programs import export, randn
+
+pytest.importorskip("executorch")
+
+
+def test_a_stateful_program_agrees_at_other_sizes():
+    def body(m, x):
+        m.total.add_(x.sum(0))
+        return {"y": m.linear(x) + m.total}
+
+    program = export(body, dims={0: Dim("n", max=8)}, total=torch.zeros(4), linear=nn.Linear(4, 4))
+    checked = exportslim.verify(program, exportslim.lower(program))
+    assert "x of shape [6, 4]" in checked.calls
+    assert checked.unchecked == ("The runtime shows only through later outputs: state total",)
+
+
+def test_a_dimension_without_a_bound_does_not_grow_past_what_was_planned():
+    program = export(lambda m, x: x.sin(), dims={0: Dim("n")})
+    assert exportslim.verify(program, exportslim.lower(program)).calls[1:-1] == (
+        "x of shape [1, 4]",
+        "x of shape [2, 4]",
+    )
+
+
+def test_a_write_to_an_input_is_compared():
+    adds = lambda amount: export(lambda m, x: (x.sin(), x.add_(amount))[0])
+    lowered = exportslim.lower(adds(1), "portable")
+    assert not exportslim.verify(adds(1), lowered).unchecked
+    with pytest.raises(VerificationError, match=r"input x differs.*is gone when"):
+        exportslim.verify(adds(2), lowered)
+
+
+def test_random_outputs_are_set_aside_and_the_rest_compared():
+    draws = lambda shift: export(lambda m, x: (x + torch.rand(3, 4), x + shift))
+    lowered = exportslim.lower(draws(1), "portable")
+    assert exportslim.verify(draws(1), lowered).unchecked[0].endswith("random numbers for: output[0]")
+    with pytest.raises(VerificationError, match=r"output\[1\] differs"):
+        exportslim.verify(draws(2), lowered, bisect=False)
+
+
+def test_each_method_is_checked_and_named():
+    methods = {"up": export(lambda m, x: x + 1), "down": export(lambda m, x: x - 1)}
+    lowered = exportslim.lower(methods, "portable")
+    assert exportslim.verify(methods, lowered, {"up": [randn(3, 4)]}).calls[:2] == (
+        "up: the given inputs",
+        "down: the example inputs",
+    )
+    with pytest.raises(VerificationError, match=r"^down: In call 1"):
+        exportslim.verify(dict.fromkeys(methods, methods["up"]), lowered, bisect=False)
+    with pytest.raises(InputError, match="no method 'forward'"):
+        exportslim.verify(methods["up"], lowered)
+
+    elsewhere = dataclasses.replace(lowered, target=exportslim.Target("ethos-u55-128"))
+    with pytest.raises(InputError, match="does not run on this machine"):
+        exportslim.verify(methods, elsewhere)
+    with pytest.raises(VerificationError, match="only the new program fails"):
+        exportslim.verify(methods, dataclasses.replace(lowered, buffer=b"not a program" * 9), bisect=False)
+
+
+def test_weights_outside_the_file_are_given_to_the_runtime():
+    from executorch.exir import ExecutorchBackendConfig
+
+    program = export(lambda m, x: m.linear(x), linear=nn.Linear(4, 4))
+    config = ExecutorchBackendConfig(external_constants=True)
+    lowered = exportslim.lower(program, "portable", backend_config=config)
+    assert lowered.data_files
+    if importlib.metadata.version("executorch").startswith("1.4"):
+        with pytest.raises(InputError, match="takes no data file"):
+            exportslim.verify(program, lowered)
+    else:
+        assert exportslim.verify(program, lowered).largest_error < 1e-5
