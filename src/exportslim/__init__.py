@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from exportslim.pipeline import Result, optimize
     from exportslim.report import Report
     from exportslim.targets import Target, get_target
+    from exportslim.targets.arm import arm_semantic_key
     from exportslim.verification import Verification, verify
 
 _HOMES = {
@@ -26,6 +27,7 @@ _HOMES = {
     "Target": "targets",
     "Verification": "verification",
     "Work": "analysis.work",
+    "arm_semantic_key": "targets.arm",
     "get_target": "targets",
     "lower": "lowering",
     "optimize": "pipeline",
@@ -44,6 +46,7 @@ __all__ = [
     "Verification",
     "VerificationError",
     "Work",
+    "arm_semantic_key",
     "get_target",
     "lower",
     "optimize",

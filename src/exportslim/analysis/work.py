@@ -35,6 +35,7 @@ class Work:
     arithmetic: float = 0
     shape: tuple[int, ...] = ()  # of the first result
     order: tuple[int, ...] = ()  # of a permute
+    dims: tuple[int, ...] = ()  # the axes that the call names, counted from the end: -1 is the last
 
     def scaled(self, share: float) -> "Work":
         """The same call on a share of its result."""
@@ -56,6 +57,7 @@ def work_of(node: Node) -> Work | None:
     name, shape = name_of(node), tuple(map(sizes.hint, results[0].shape))
     elements = sum(sizes.hinted_numel(result.shape) for result in results)
     work = Work(Kind.COPY, name, results[0].dtype, elements, sum(map(sizes.hinted_bytes, results)), 0, shape)
+    work = replace(work, dims=_named_dims(node))
     if name in RESHAPES:
         return replace(work, kind=Kind.VIEW)
     if name in PERMUTES:
@@ -76,6 +78,13 @@ def movement(kind: Kind, dtype: torch.dtype, shape: Shape, order: Sequence[int] 
     name = "permute" if kind is Kind.PERMUTE else "slice"
     hinted = tuple(map(sizes.hint, shape))
     return Work(kind, name, dtype, elements, elements * dtype.itemsize, 0, hinted, tuple(order))
+
+
+def _named_dims(node: Node) -> tuple[int, ...]:
+    named, first = arguments(node).get("dim"), node.args[0] if node.args else None
+    if named is None or not (rank := len(shape_of(first)) if isinstance(first, Node) and is_tensor(first) else 0):
+        return ()
+    return tuple(sorted(dim % rank - rank for dim in (named if isinstance(named, list | tuple) else [named])))
 
 
 def _contraction_depth(node: Node) -> int | None:

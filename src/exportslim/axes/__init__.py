@@ -1,1 +1,35 @@
-"""What each operator does to axes, said once."""
+"""What each operator does to axes, said once. Slices, layout and channel order derive from it."""
+
+from typing import Any
+
+from torch.fx import Node
+
+from exportslim.axes import elementwise, movement, products, quantized, windows
+from exportslim.axes.rule import RULES, AxisRule, Rule, has_elements, registered_rule
+from exportslim.errors import InputError
+from exportslim.graph import private
+from exportslim.graph.nodes import operator_of
+
+__all__ = ["AxisRule", "elementwise", "movement", "products", "quantized", "register_rule", "rule_of", "windows"]
+
+
+def rule_of(node: Node) -> AxisRule | None:
+    operator = operator_of(node)
+    if operator is None:
+        return None
+    rule = registered_rule(node) or (elementwise.pointwise if elementwise.is_tagged_pointwise(operator) else None)
+    return rule(node) if rule and has_elements(node) else None
+
+
+def register_rule(operator: Any, rule: Rule) -> None:
+    """Teach every pass one more operator, which is thereby declared free of hidden effects.
+
+    ``rule(node)`` returns an ``AxisRule``, or None for a call that it does not cover. A wrong rule
+    gives wrong programs, so test it with ``check_rule``.
+    """
+    overload = private.aten_operator(operator)
+    if overload is None:
+        raise InputError(f"{operator!r} is not one overload of an operator. Pass one like torch.ops.my.op.default.")
+    if not callable(rule):
+        raise InputError(f"The rule for {operator} is not callable. Pass a function from a node to an AxisRule.")
+    RULES[overload] = rule

@@ -53,6 +53,8 @@ class Builder:
     def rebuild(self, node: Node, changes: Mapping[str, Any]) -> Node:
         """The same call as ``node``, with all its metadata, on other arguments."""
         meta = {key: value for key, value in node.meta.items() if key not in _DESCRIBE_THE_VALUE}
+        if node.kwargs.get("dim_order") is not None and "self" in changes:  # it lists every axis
+            changes = {**changes, "dim_order": list(range(rank_of(changes["self"])))}
         return self._emit(node.target, *call_with(node, changes), meta)
 
     def _emit(self, target: Any, args: tuple, kwargs: dict[str, Any], meta: dict[str, Any]) -> Node:
@@ -76,7 +78,9 @@ class Builder:
 
     def constant(self, tensor: torch.Tensor, like: Node | None = None) -> Node:
         """A new constant. It keeps the tags of the weight ``like`` that it is made from."""
-        node = self.editor.add_constant(tensor, self.before.graph)
+        # Quantization overwrites a convolution's weight and bias, so in ATen no two may share one.
+        exclusive = like is not None and self.editor.dialect is Dialect.ATEN
+        node = self.editor.add_constant(tensor, self.before.graph, exclusive)
         if like is not None and "custom" in (meta := self.editor.outermost(like).meta):
             self.editor.outermost(node).meta.setdefault("custom", meta["custom"])
         return node
@@ -85,9 +89,19 @@ class Builder:
         """A number as a tensor operand, which is how backends want it."""
         return self.constant(torch.tensor(value, dtype=dtype_of(like)))
 
+    def copy(self, node: Node, operands: Mapping[Node, Any]) -> Node:
+        """A node of another graph, on what stands for its operands here."""
+        with self.before.graph.inserting_before(self.before):
+            copied = self.before.graph.node_copy(node, operands.__getitem__)
+        if "nn_module_stack" in self.origin.meta:
+            copied.meta.setdefault("nn_module_stack", self.origin.meta["nn_module_stack"])
+        self.editor.stale.add(copied)
+        self.created.append(copied)
+        return copied
+
     def inline(self, body: GraphModule, operands: Sequence[Any]) -> list[Any]:
         """Copy a body's nodes here, and return what it returns."""
-        graph, owner = self.before.graph, self.before.graph.owning_module
+        owner = self.before.graph.owning_module
         assert isinstance(owner, GraphModule)
         copies = dict(zip(placeholders(body.graph), operands, strict=True))
         for node in body.graph.nodes:
@@ -96,16 +110,11 @@ class Builder:
             if node.op == "get_attr" and (tensor := self.editor.constant(node)) is not None:
                 copies[node] = self.constant(tensor)
                 continue
-            with graph.inserting_before(self.before):
-                copies[node] = copied = graph.node_copy(node, copies.__getitem__)
+            copies[node] = copied = self.copy(node, copies)
             if node.op == "get_attr":
                 value = attribute_of(node)
                 value = copy_module(value) if isinstance(value, GraphModule) else value
                 copied.target = attach(owner, str(node.target), value)
-            if "nn_module_stack" in self.origin.meta:
-                copied.meta.setdefault("nn_module_stack", self.origin.meta["nn_module_stack"])
-            self.editor.stale.add(copied)
-            self.created.append(copied)
         self.editor.adopt_bodies(owner)
         return [copies[item] if isinstance(item, Node) else item for item in returned(body.graph)]
 
@@ -145,7 +154,9 @@ class Builder:
             # Bounds counted from the end need no size node.
             if sizes.is_static(back := sizes.simplified(start - extent)) and back < 0:
                 start = back
-            if sizes.is_static(back := sizes.simplified(stop - extent)):
+            if not span.is_linear:
+                stop = sys.maxsize  # only a span that runs to the end is ever like this
+            elif sizes.is_static(back := sizes.simplified(stop - extent)):
                 stop = back or sys.maxsize
         return self.call(aten.slice.Tensor, x, dim, start, stop, *([span.step] if span.step != 1 else []))
 
@@ -157,11 +168,13 @@ class Builder:
     def cat(self, parts: Sequence[Node], dim: int) -> Node:
         return parts[0] if len(parts) == 1 else self.call(aten.cat.default, list(parts), dim)
 
-    def clone(self, x: Node) -> Node:
-        """A contiguous copy."""
+    def clone(self, x: Node, keep_format: bool = False) -> Node:
+        """A copy, contiguous unless it keeps the operand's format."""
         if self.editor.dialect is Dialect.EDGE and self.editor.copies_name_dim_order:
-            copy = torch.ops.dim_order_ops._clone_dim_order.default
-            return self.call(copy, x, dim_order=list(range(rank_of(x))))
+            order = value_of(x).dim_order() if keep_format else range(rank_of(x))
+            return self.call(torch.ops.dim_order_ops._clone_dim_order.default, x, dim_order=list(order))
+        if keep_format:
+            return self.call(aten.clone.default, x)
         return self.call(aten.clone.default, x, memory_format=torch.contiguous_format)
 
     # ---- arithmetic that the dialects decompose differently

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputSpec
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
@@ -28,7 +29,7 @@ from exportslim.graph.nodes import (
     tensors_of,
     value_of,
 )
-from exportslim.graph.signature import Signature
+from exportslim.graph.signature import Signature, is_plain
 from exportslim.graph.sizes import Shape
 from exportslim.graph.symbols import Symbols
 
@@ -46,6 +47,7 @@ class Editor:
         self.journal = Journal()
         self.focus: Node | None = None  # the node in hand, to name if a pass fails
         self.stale: set[Node] = set()  # nodes whose operands' strides changed under them
+        self.erased: set[Node] = set()
         self._program = program
         self._callers: dict[Graph, Flow] = {}
         self._symbols: dict[Graph, Symbols] = {}
@@ -86,14 +88,35 @@ class Editor:
             node = use.value
         return node
 
+    def readers(self, node: Node) -> Iterator[Node]:
+        """The node's users, and those of the placeholders that stand for it in bodies."""
+        for user in node.users:
+            flow = flow_of(user)
+            operands = [operand for operand in flow.operands if operand.use.value is node] if flow else []
+            if not operands or any(operand.role is not Role.INVARIANT for operand in operands):
+                yield user
+            else:
+                yield from (r for operand in operands for inside in operand.inside for r in self.readers(inside))
+
     def constant(self, node: object) -> torch.Tensor | None:
         """The real tensor behind a node whose value is the same in every call."""
         if self.signature is None or not isinstance(node, Node):
             return None
         node = self.outermost(node)
         if node.op == "get_attr":
-            return value if isinstance(value := attribute_of(node), torch.Tensor) else None
+            return value if is_plain(value := attribute_of(node)) else None
         return self.signature.constant(node)
+
+    @property
+    def output_specs(self) -> list[OutputSpec]:
+        return list(self._program.graph_signature.output_specs) if self._program else []
+
+    def written_input(self, output: OutputSpec) -> str | None:
+        """The name of the placeholder that a result is the new value of."""
+        if self.signature is None or not output.kind.name.endswith("_MUTATION"):
+            return None
+        specs = self.signature.specs.items()
+        return next(node.name for node, spec in specs if output.target == (spec.target or spec.arg.name))
 
     def symbols(self, graph: Graph) -> Symbols:
         if graph not in self._symbols:
@@ -135,7 +158,8 @@ class Editor:
         """Send every user of ``old`` to ``new``, which must hold the same value."""
         if is_tensor(old):
             before, after = value_of(old), value_of(new)
-            if before.dtype != after.dtype or not sizes.same_shape(before.shape, after.shape):
+            shapes = [list(map(sizes.hint, value.shape)) for value in (before, after)]
+            if before.dtype != after.dtype or shapes[0] != shapes[1]:
                 raise AssertionError(f"{old.name} is {before}, but its replacement is {after}")
         if _strides(value_of(old)) != _strides(value_of(new)):
             self.stale.update(old.users)
@@ -153,12 +177,13 @@ class Editor:
         graph = node.graph
         self._touched.add(node)
         self.stale.discard(node)
+        self.erased.add(node)
         if node.op == "placeholder" and self.signature and node in self.signature.specs:
             self.signature.remove(node)
         else:
             graph.erase_node(node)
 
-    def add_constant(self, tensor: torch.Tensor, graph: Graph) -> Node:
+    def add_constant(self, tensor: torch.Tensor, graph: Graph, exclusive: bool = False) -> Node:
         """A new constant, handed down to the graph that needs it."""
         assert self.signature, "only a program can hold constants"
         # A view would keep its whole base alive, and be saved with it.
@@ -166,7 +191,7 @@ class Editor:
         tensor = (
             tensor.detach() if owns_storage else tensor.detach().clone(memory_format=torch.contiguous_format)
         )
-        node = self.signature.add(tensor)
+        node = self.signature.add(tensor, exclusive)
         node.meta.setdefault("val", self.blank(tensor, tensor.shape))
         return self.hand_down(node, graph)
 
@@ -198,6 +223,7 @@ class Editor:
             flow.call.update_arg(position, _like(flow.call.args[position], kept))
         for index in indices:
             for inside in operands[index].inside:
+                self._outer.pop(inside, None)
                 self.erase(inside)
         self._link(flow)
 
@@ -212,6 +238,16 @@ class Editor:
         for getitem in flow.call.users:
             getitem.update_arg(1, kept.index(index_of(getitem)))
 
+    def retype(self, flow: Flow, node: Node, value: torch.Tensor) -> None:
+        """Give another shape to a body's placeholder or to a result of the call."""
+        self.set_value(node, value)
+        node.meta.pop("input_spec", None)
+        self._forget_symbols(flow)
+        index = index_of(node) if is_getitem(node) else placeholders(node.graph).index(node)
+        if is_getitem(node) or index < flow.carries:
+            values = flow.call.meta["val"]
+            flow.call.meta["val"] = _like(values, [*values[:index], value, *values[index + 1 :]])
+
     def adopt_bodies(self, module: GraphModule) -> None:
         """Learn of the control-flow calls in a module, at any depth."""
         for flow in flows_in(module):
@@ -222,12 +258,12 @@ class Editor:
     def _link(self, flow: Flow) -> None:
         for body in flow.bodies:
             self._callers[body.graph] = flow
-        self.forget_symbols(flow)
+        self._forget_symbols(flow)
         for operand in flow.operands:
             if operand.role is Role.INVARIANT:
                 self._outer.update(dict.fromkeys(operand.inside, operand.use))
 
-    def forget_symbols(self, flow: Flow) -> None:
+    def _forget_symbols(self, flow: Flow) -> None:
         for body in flow.bodies:
             self._symbols.pop(body.graph, None)
 
@@ -264,8 +300,6 @@ class Editor:
             for name, child in list(module.named_children()):
                 if isinstance(child, GraphModule) and name not in fetched:
                     delattr(module, name)
-            for inside in placeholders(module.graph):
-                inside.meta.pop("input_spec", None)
             if module is not self.module:
                 module.recompile()
 

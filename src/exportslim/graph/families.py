@@ -1,8 +1,23 @@
 """The many spellings of one kind of operator."""
 
+import sys
+
+import torch
 from torch.fx import Node
 
-from exportslim.graph.nodes import arguments, name_of, rank_of, source_of
+from exportslim.graph import sizes
+from exportslim.graph.nodes import (
+    arguments,
+    index_of,
+    is_getitem,
+    name_of,
+    rank_of,
+    shape_of,
+    source_of,
+    tensors_of,
+    value_of,
+)
+from exportslim.graph.spans import Box, Span, whole
 
 RESHAPES = frozenset(
     {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"}
@@ -14,6 +29,44 @@ PERMUTES = frozenset(
 SLICES = frozenset({"slice", "select", "narrow"})
 SPLITS = frozenset({"split", "split_with_sizes", "chunk", "unbind", "tensor_split"})
 CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d", "convolution"})
+
+
+def is_reshape(node: Node) -> bool:
+    """``view`` also names a cast of bits."""
+    return name_of(node) in RESHAPES and "dtype" not in arguments(node)
+
+
+def slice_of(node: Node) -> tuple[Node, Box] | None:
+    """The tensor and the box of it that a slice, or one part of a split, provably is."""
+    call = source_of(node) if is_getitem(node) else node
+    name = name_of(call)
+    if name not in (SLICES if call is node else SPLITS):
+        return None
+    source, args = source_of(call), arguments(call)
+    shape = shape_of(source)
+    if not shape or sizes.is_empty(shape):
+        return None
+    dim = args["dim"] % len(shape)
+    count = 1 if name in ("select", "unbind") else shape_of(node)[dim]
+    if call is node:
+        start = value_of(args["index" if name == "select" else "start"])
+    elif name == "unbind":
+        start = index_of(node)
+    else:
+        extents = [part.shape[dim] for part in tensors_of(call)]
+        start = sum(extents[: index_of(node)]) if sizes.same(sum(extents), shape[dim]) else "overlapping"
+    start, step = 0 if start is None else start, value_of(args.get("step", 1))
+    if not isinstance(start, int | torch.SymInt) or not isinstance(step, int):
+        return None
+    if sizes.at_most(start, -1):
+        start = max(start + shape[dim], 0) if sizes.is_static(start, shape[dim]) else start + shape[dim]
+    span = Span(start, count, step)
+    if not (sizes.at_most(0, start) and sizes.at_most(1, count) and sizes.at_most(start + 1, shape[dim])):
+        return None
+    if not span.is_linear and not (args["end"] is None or args["end"] == sys.maxsize):
+        return None
+    box = whole(shape)
+    return source, (*box[:dim], span, *box[dim + 1 :])
 
 
 def order_of(node: Node) -> list[int]:

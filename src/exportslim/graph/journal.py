@@ -41,6 +41,9 @@ class Journal:
         self.changes.append(_note(self.pass_name, node, text))
         return self.changes[-1]
 
+    def retract(self, note: Note) -> None:
+        self.changes[:] = [other for other in self.changes if other is not note]
+
     def skipped(self, node: Node, reason: str) -> None:
         self._reasons.setdefault(self.pass_name, {}).setdefault(node, reason)
 

@@ -75,3 +75,8 @@ def example_of(size: torch.SymInt) -> int | None:
 def copy_input_guards(source: ExportedProgram, copy: ExportedProgram) -> None:
     """A loaded program holds its input guards as text, which a rebuilt one cannot derive again."""
     copy._guards_code = list(source._guards_code)
+
+
+def is_guard_call(node: torch.fx.Node) -> bool:
+    """Whether this is the check of inputs that ``ExportedProgram.module()`` puts first."""
+    return node.op == "call_module" and node.target == "_guards_fn"

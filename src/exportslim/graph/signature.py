@@ -17,6 +17,12 @@ from exportslim.graph.nodes import placeholders, returned
 STATE_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
+def is_plain(value: Any) -> bool:
+    """Whether this is a dense tensor with data, of no subclass that could compute differently."""
+    ordinary = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return ordinary and value.layout is torch.strided and value.is_cpu and not value.is_quantized
+
+
 class Signature:
     def __init__(self, program: ExportedProgram, module: GraphModule, written_elsewhere: Collection[str]):
         self._program, self._module = program, module
@@ -24,7 +30,7 @@ class Signature:
         self._stored: dict[str, Any] = {**program.state_dict, **program.constants}
         self._by_name = {spec.target: node for node, spec in self.specs.items()}
         named = {spec.target for spec in program.graph_signature.output_specs} | set(written_elsewhere)
-        tensors = {name: t for name, t in self._stored.items() if isinstance(t, torch.Tensor)}
+        tensors = {name: t for name, t in self._stored.items() if is_plain(t)}
         storages = {private.storage_id(t) for name, t in tensors.items() if name in named}
         self._written = {name for name, t in tensors.items() if private.storage_id(t) in storages}
         self.stored_bytes = sum(t.nbytes for node in self.specs if (t := self.constant(node)) is not None)
@@ -34,15 +40,17 @@ class Signature:
         spec = self.specs.get(placeholder)
         if spec is None or spec.kind not in STATE_KINDS or spec.target in self._written:
             return None
-        return self._stored[str(spec.target)]
+        return tensor if is_plain(tensor := self._stored[str(spec.target)]) else None
 
-    def add(self, tensor: torch.Tensor) -> Node:
-        """The placeholder of a new constant. It is named by content, so that equal ones are one."""
+    def add(self, tensor: torch.Tensor, exclusive: bool) -> Node:
+        """The placeholder of a new constant. Its name comes from its content, so methods agree on it."""
         digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
         name = f"folded_{digest.hexdigest()[:16]}"
-        if name in self._by_name:
+        if name in self._by_name and not exclusive:
             return self._by_name[name]
+        while name in self._by_name:
+            name += "_again"
         graph = self._module.graph
         follower = next(n for n in graph.nodes if n not in self.specs or self._is_user_input(n))
         with graph.inserting_before(follower):

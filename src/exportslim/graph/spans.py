@@ -31,6 +31,11 @@ class Span:
     def key(self) -> Hashable:
         return sizes.key(self.start), sizes.key(self.count), self.step
 
+    @property
+    def is_linear(self) -> bool:
+        """False where the count rounds a symbolic size, which torch could not match with its own."""
+        return self.step == 1 or sizes.is_static(self.count)
+
     def covers(self, extent: Size) -> bool:
         return sizes.same(self.count, extent)
 
@@ -86,8 +91,12 @@ def box_key(box: Box) -> Hashable:
     return tuple(span.key for span in box)
 
 
-def box_within(box: Box, outer: Box) -> Box | None:
-    spans = [span.within(around) for span, around in zip(box, outer, strict=True)]
+def box_within(box: Box, outer: Box, shape: Shape) -> Box | None:
+    """Where one box of a tensor lies in another, if it provably does."""
+    spans = [
+        span if around.covers(extent) else span.within(around)
+        for span, around, extent in zip(box, outer, shape, strict=True)
+    ]
     found = tuple(span for span in spans if span)
     return found if len(found) == len(spans) else None
 

@@ -25,6 +25,7 @@ class Target:
         semantic_key: Backend metadata that is part of a node's identity. It may hold lists and dicts.
         never_shared: Operators, by name, whose duplicates must stay apart.
         max_rank: The highest rank that a rewrite may bring into the graph.
+        max_stride: The longest stride that a rewrite may give a convolution or a pooling.
         extra_passes: The passes, by name, that run only for the targets that ask for them.
         moves_quantized: Whether the backend takes a slice or permute of a bare integer tensor. If
             not, one stays between its dequantize and quantize, which the backend takes as a unit.
@@ -36,5 +37,6 @@ class Target:
     semantic_key: Callable[[Node], object] | None = None
     never_shared: frozenset[str] = frozenset()
     max_rank: int = 16
+    max_stride: int = 1 << 30
     extra_passes: frozenset[str] = frozenset()
     moves_quantized: bool = True

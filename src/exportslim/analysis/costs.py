@@ -1,0 +1,128 @@
+"""What nodes cost on a target, and which of them cost nothing because they fold."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.fx import Graph, Node
+
+from exportslim.analysis import effects
+from exportslim.analysis.pins import pin_of
+from exportslim.analysis.work import Kind, Work, movement, work_of
+from exportslim.graph import sizes
+from exportslim.graph.control_flow import Role
+from exportslim.graph.editor import Editor
+from exportslim.graph.nodes import (
+    arguments,
+    bytes_of,
+    is_getitem,
+    name_of,
+    operator_of,
+    shape_of,
+    tensors_of,
+    value_of,
+)
+from exportslim.graph.quantization import is_dequantize, is_fused_conversion
+from exportslim.graph.sizes import Shape
+from exportslim.graph.spans import Box, cutting_order
+
+LARGEST_FOLD = 1 << 30  # bytes of any one tensor computed while folding
+_GUESSED_TRIPS = 8
+_BRANCH_SHARE = 0.51  # a little over half, so that work in both branches costs more than once outside
+_EAGER_NAMESPACES = frozenset({"aten", "quantized_decomposed", "dim_order_ops"})
+# They read their first operand's shape or dtype, and none of its values.
+_SHAPE_ONLY = frozenset({"new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"})
+
+
+def shape_only_operand(node: Node) -> Node | None:
+    name = name_of(node)
+    if name in _SHAPE_ONLY or (name in ("fill", "copy") and node.args[0] is not node.args[1]):
+        return arguments(node)["self"]
+    if name in ("expand_as", "view_as", "reshape_as", "type_as") and node.args[0] is not node.args[1]:
+        return arguments(node)["other"]
+    return None
+
+
+def value_operands(node: Node) -> list[Node]:
+    ignored = shape_only_operand(node)
+    return [source for source in node.all_input_nodes if source is not ignored]
+
+
+class Costs:
+    def __init__(self, editor: Editor, price: Callable[[Work], float]):
+        self.editor, self.price = editor, price
+        self._static: dict[Node, bool] = {}
+
+    # ---- what folds
+
+    def is_static(self, node: Node) -> bool:
+        """Whether the node is a constant, or can be computed from constants now."""
+        waiting = [node]
+        while waiting:
+            top = waiting[-1]
+            if top in self._static:
+                waiting.pop()
+            elif not top.op.startswith("call") or not self._can_fold(top):
+                self._static[top] = self.editor.constant(top) is not None
+            elif unknown := [source for source in value_operands(top) if source not in self._static]:
+                waiting += unknown
+            else:
+                self._static[top] = all(self._static[source] for source in value_operands(top))
+        return self._static[node]
+
+    def is_weight(self, node: Node) -> bool:
+        """Whether the node is static, or the dequantized form of something static."""
+        return all(map(self.is_static, node.all_input_nodes if is_dequantize(node) else [node]))
+
+    def forget(self) -> None:
+        self._static.clear()
+
+    def _can_fold(self, node: Node) -> bool:
+        if self.editor.signature is None or pin_of(node) or not (tensors := tensors_of(node)):
+            return False
+        if is_getitem(node):
+            return True
+        operator = operator_of(node)
+        if operator is None or operator.namespace not in _EAGER_NAMESPACES or "empty" in name_of(node):
+            return False
+        if not all(sizes.is_static(*t.shape) and t.device.type == "cpu" and t.layout is torch.strided for t in tensors):
+            return False
+        may_never_run = self.editor.caller(node.graph) is not None
+        safe = effects.is_pure(node) and not (may_never_run and effects.can_fail(node))
+        return safe and not is_dequantize(node) and bytes_of(node) <= LARGEST_FOLD
+
+    # ---- prices, for one run of the graph that the node is in
+
+    def of(self, node: Node) -> float:
+        work = None if is_fused_conversion(node) else work_of(node)
+        return self.price(work) if work else 0
+
+    def after_folding(self, node: Node) -> float:
+        return 0 if self.is_static(node) else self.of(node)
+
+    def of_permute(self, dtype: torch.dtype, shape: Shape, order: Sequence[int]) -> float:
+        """``shape`` is the operand's."""
+        moved = [dim for dim in order if not sizes.is_one(shape[dim])]
+        if moved == sorted(moved):
+            return 0
+        return self.price(movement(Kind.PERMUTE, dtype, [shape[dim] for dim in order], order))
+
+    def of_crop(self, dtype: torch.dtype, shape: Shape, box: Box) -> float:
+        shape, total = list(shape), 0.0
+        for dim in cutting_order(box, shape):
+            shape[dim] = box[dim].count
+            total += self.price(movement(Kind.SLICE if box[dim].step == 1 else Kind.STRIDED_SLICE, dtype, shape))
+        return total
+
+    # ---- for one run of the program
+
+    def frequency(self, graph: Graph) -> float:
+        flow = self.editor.caller(graph)
+        if flow is None:
+            return 1
+        sliced = flow.values(Role.SLICED)
+        trips = sizes.hint(shape_of(sliced[0])[0]) if sliced and value_of(sliced[0]).dim() else _GUESSED_TRIPS
+        return self.frequency(flow.call.graph) * (max(trips, 1) if flow.convention.is_loop else _BRANCH_SHARE)
+
+    def total(self) -> float:
+        graphs = [module.graph for module in self.editor.modules()]
+        return sum(self.frequency(graph) * sum(map(self.of, graph.nodes)) for graph in graphs)

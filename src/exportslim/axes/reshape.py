@@ -1,0 +1,90 @@
+"""A reshape as groups of factors: ``(2, 3, 8) -> (6, 2, 4)`` is ``(i, i, j) -> (i, j, j)``."""
+
+from collections.abc import Sequence
+
+from exportslim.graph import sizes
+from exportslim.graph.sizes import Shape, Size
+from exportslim.graph.spans import Span
+
+
+def group_labels(before: Shape, after: Shape) -> tuple[list[int | None], list[int | None]]:
+    """Label both shapes by running products. A group ends where they meet; unit axes join none."""
+    shapes = (before, after)
+    labels: tuple[list[int | None], list[int | None]] = ([None] * len(before), [None] * len(after))
+    waiting = [[dim for dim, size in enumerate(shape) if not sizes.is_one(size)] for shape in shapes]
+    products: list[Size] = [1, 1]
+    group = 0
+    while any(waiting):
+        behind = 0 if sizes.hint(products[0]) <= sizes.hint(products[1]) else 1
+        side = behind if waiting[behind] else 1 - behind
+        dim = waiting[side].pop(0)
+        labels[side][dim] = group
+        products[side] *= shapes[side][dim]
+        if all(waiting) and sizes.same(*products):
+            products, group = [1, 1], group + 1
+    return labels
+
+
+def regroup(spans: Sequence[Span], extents: Shape, onto: Shape) -> tuple[list[Span], list[Span]] | None:
+    """A box of one group's axes, widened as little as need be, and the same elements as a box of ``onto``."""
+    spans = list(spans)
+    for dim in reversed(range(len(spans))):
+        if found := _same_elements(spans, extents, onto):
+            return spans, found
+        if dim:
+            spans[dim] = Span(0, extents[dim])
+    return _whole_rows(spans, extents, onto)
+
+
+def _whole_rows(spans: list[Span], extents: Shape, onto: Shape) -> tuple[list[Span], list[Span]] | None:
+    """Round the outermost span outward to whole steps of ``onto``'s outermost axis."""
+    outer, row = spans[0], sizes.quotient(sizes.product(onto[1:]), sizes.product(extents[1:]))
+    if row is None or not sizes.is_static(row, outer.start, outer.count):
+        return None
+    first, last = outer.start // row, outer.last // row
+    spans = [Span(first * row, (last - first + 1) * row), *spans[1:]]
+    return spans, [Span(first, last - first + 1), *(Span(0, extent) for extent in onto[1:])]
+
+
+def _same_elements(spans: Sequence[Span], extents: Shape, onto: Shape) -> list[Span] | None:
+    if not all(span.is_linear for span in spans):
+        return None
+    offset, runs = _flattened(spans, extents)
+    found: list[Span] = []
+    for dim in reversed(range(len(onto))):  # offset and strides count in this axis's positions
+        extent = onto[dim]
+        if dim and not sizes.is_static(offset, extent):
+            return None
+        start, offset = (offset % extent, offset // extent) if dim else (offset, 0)
+        span = Span(start, 1)
+        if runs and not (dim and sizes.same(runs[0][1] % extent, 0)):
+            count, step = runs.pop(0)
+            if not sizes.is_static(step):
+                return None
+            span = Span(start, count, sizes.simplified(step))
+            if dim and not sizes.at_most(span.last, extent - 1):  # it wraps into the next axis
+                laps = sizes.quotient(count * step, extent)
+                if extent % span.step or start >= span.step or laps is None:
+                    return None
+                span = Span(start, extent // span.step, span.step)
+                runs.insert(0, (laps, extent))
+        runs = [(count, sizes.quotient(step, extent)) for count, step in runs]
+        if not span.is_linear or any(step is None for _, step in runs):
+            return None
+        found.insert(0, span)
+    return None if runs else found
+
+
+def _flattened(spans: Sequence[Span], extents: Shape) -> tuple[Size, list[tuple[Size, Size]]]:
+    """The first element's flat position, and ``(count, stride)`` of each run, innermost first."""
+    offset, unit = 0, 1
+    runs: list[tuple[Size, Size]] = []
+    for span, extent in zip(reversed(spans), reversed(extents), strict=True):
+        offset += span.start * unit
+        if not sizes.is_one(span.count):
+            if runs and sizes.same(runs[-1][0] * runs[-1][1], span.step * unit):
+                runs[-1] = (runs[-1][0] * span.count, runs[-1][1])
+            else:
+                runs.append((span.count, span.step * unit))
+        unit *= extent
+    return sizes.simplified(offset), runs

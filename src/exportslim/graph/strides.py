@@ -1,0 +1,39 @@
+"""How a fake tensor lies in memory."""
+
+import torch
+
+from exportslim.graph import sizes
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The axes longer than one, outermost first."""
+    dims = [dim for dim, size in enumerate(tensor.shape) if not sizes.is_one(size)]
+    return sorted(dims, key=lambda dim: -sizes.hint(tensor.stride(dim)))
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill their memory, with no gap and no repeat."""
+    expected = 1
+    for dim in reversed(memory_order(tensor)):
+        if sizes.hint(tensor.stride(dim)) != expected:
+            return sizes.is_empty(tensor.shape)
+        expected *= sizes.hint(tensor.shape[dim])
+    return True
+
+
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    order = memory_order(tensor)
+    return sizes.is_empty(tensor.shape) or (order == sorted(order) and is_dense(tensor))
+
+
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    if tensor.dim() not in (4, 5) or is_contiguous(tensor) or not is_dense(tensor):
+        return False
+    order = memory_order(tensor)
+    return order == [dim for dim in (0, *range(2, tensor.dim()), 1) if dim in order]
+
+
+def lies_like(tensor: torch.Tensor, model: torch.Tensor) -> bool:
+    """Whether an operator that follows its operand's strides would treat the two alike."""
+    same_order = memory_order(tensor) == memory_order(model)
+    return sizes.is_empty(model.shape) or (same_order and (is_dense(tensor) or not is_dense(model)))

@@ -1,0 +1,88 @@
+"""Turn writes in place into values, so that later passes need not think about them.
+
+    y = conv(x); y.relu_()    ->    y = relu(conv(x))
+
+Most writes go to a tensor that nobody else looks at, and only need the operator's other spelling.
+The rest take torch's own functionalization, which retraces the program.
+"""
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from exportslim.analysis import effects
+from exportslim.graph import private, strides
+from exportslim.graph.builder import Builder
+from exportslim.graph.dialect import Dialect
+from exportslim.graph.editor import Editor
+from exportslim.graph.nodes import dtype_of, is_tensor, name_of, operator_of, value_of
+
+
+def respell_private_writes(editor: Editor) -> None:
+    for module in list(editor.modules()):
+        places = {node: place for place, node in enumerate(module.graph.nodes)}
+        for node in list(places):
+            editor.focus = node
+            if (twin := _out_of_place(node)) and _is_private(node, places):
+                _respell(editor, node, twin, places)
+
+
+def retraced(editor: Editor, program: ExportedProgram) -> ExportedProgram | None:
+    """The program without its remaining writes, where that is needed and safe.
+
+    Retracing respells dropout and a training batch norm, which would change seeded draws and hide
+    the pattern that quantization-aware training looks for. Such a program keeps its writes, pinned.
+    """
+    nodes = list(editor.nodes())
+    if editor.dialect is Dialect.EDGE or not any(map(effects.written_by, nodes)):
+        return None
+    if any(effects.is_random(node) or effects.writes_silently(node) for node in nodes):
+        return None
+    return program.run_decompositions({})
+
+
+def _out_of_place(node: Node) -> Any | None:
+    operator, name = operator_of(node), name_of(node)
+    if operator is not node.target or "::" in name or not name.endswith("_") or not is_tensor(node):
+        return None
+    if effects.is_random(node) or (torch.Tag.inplace_view in operator.tags and name != "detach_"):
+        return None
+    schema = private.schema_of(operator)
+    name = name.replace("__i", "__") if name.startswith("__i") else name[:-1]
+    twin = getattr(getattr(torch.ops.aten, name, None), schema.overload_name or "default", None)
+    if twin is None or effects.written_by(node) != [node.args[0]]:
+        return None
+    signatures = [[str(argument.type) for argument in s.arguments] for s in (schema, private.schema_of(twin))]
+    return twin if signatures[0] == signatures[1] else None
+
+
+def _is_private(write: Node, places: dict[Node, int]) -> bool:
+    """Whether the write can be seen only through the very node that it writes."""
+    (target,) = effects.written_by(write)
+    if name_of(write) == "detach_":
+        return True  # it changes no value
+    sharing, waiting = set(), [target]
+    while waiting:
+        if (node := waiting.pop()) not in sharing and node is not write:
+            sharing.add(node)
+            waiting += effects.may_alias(node)
+            waiting += [u for u in node.users if places[u] < places[write] and node in effects.may_alias(u)]
+    read_later = any(places[user] > places[write] for node in sharing - {target} for user in node.users)
+    return not read_later and all(node.op == "call_function" and effects.is_known(node) for node in sharing)
+
+
+def _respell(editor: Editor, write: Node, twin: Any, places: dict[Node, int]) -> None:
+    (target,) = effects.written_by(write)
+    new = Builder(editor, write).call(twin, *write.args, **write.kwargs)
+    same_shape = value_of(new).dim() == value_of(write).dim()
+    if dtype_of(new) != dtype_of(write) or not same_shape or not strides.lies_like(value_of(new), value_of(write)):
+        editor.erase(new)
+        return
+    new.meta = write.meta | new.meta
+    places[new] = places[write]
+    for user in [user for user in target.users if places[user] > places[write]]:
+        user.replace_input_with(target, new)
+    editor.replace(write, new)
+    editor.erase(write)

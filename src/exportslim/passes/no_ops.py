@@ -1,0 +1,104 @@
+"""Remove copies, and operators that give back their operand.
+
+    relu(x.clone().expand(x.shape) * 1)    ->    relu(x)
+
+Every copy goes, since a tensor is a value here. Those that strides or aliasing need are put back
+when the graph settles.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from exportslim.analysis.pins import is_plain_as_strided, pin_of
+from exportslim.graph import sizes, strides
+from exportslim.graph.families import PERMUTES, RESHAPES, order_of
+from exportslim.graph.nodes import arguments, dtype_of, is_tensor, name_of, shape_of, value_of
+from exportslim.passes.context import Context
+
+_COPIES = frozenset({"clone", "contiguous", "lift_fresh_copy", "_to_copy", "to", "type_as"})
+# With the operand's shape and dtype, these can only give the operand. A dropout that draws is pinned.
+_IDENTITY_IF_ALIKE = (
+    _COPIES
+    | RESHAPES
+    | {"expand", "expand_as", "broadcast_to", "repeat", "tile", "slice", "narrow"}
+    | {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
+    | {"adaptive_avg_pool1d", "adaptive_avg_pool2d", "_adaptive_avg_pool2d", "resolve_conj", "resolve_neg"}
+)
+_LARGEST_SCANNED = 1 << 22  # elements of a constant that is checked for being all one value
+
+Args = dict[str, Any]
+
+
+def remove_no_ops(context: Context) -> None:
+    for node in context.editor.nodes():
+        pinned = pin_of(node)
+        if not is_tensor(node) or not node.users or not name_of(node) or (pinned and not pinned.replaceable):
+            continue
+        same = next((x for x in _possible_equals(context, node) if _is_alike(x, node)), None)
+        if same is None or (pinned and not _may_stand_in(same, node)):
+            continue
+        context.editor.stale.update(node.users)  # a view of a copy may be no view of the original
+        what = "removed a copy" if name_of(node) in _COPIES else "removed an operator that changes nothing"
+        context.removed_copies.setdefault(same, []).append(context.replace(node, same, what))
+
+
+def _possible_equals(context: Context, node: Node) -> list[Any]:
+    name, args = name_of(node), arguments(node)
+    first = list(args.values())[:1]
+    if name in _IDENTITY_IF_ALIKE:
+        return first
+    if name in PERMUTES:
+        return first if (order := order_of(node)) == sorted(order) else []
+    if name in ("copy", "slice_scatter"):
+        return [args["src"]]
+    if name in ("constant_pad_nd", "pad", "roll"):
+        return first if all(amount == 0 for amount in args.get("pad", args.get("shifts"))) else []
+    if name.startswith("upsample_"):
+        return first if all(value is None for key, value in args.items() if key.startswith("scale")) else []
+    if name in _ARITHMETIC and args.get("alpha", 1) == 1 and args.get("rounding_mode") is None:
+        return _ARITHMETIC[name](lambda x: _uniform_value(context, x), node, *args.values())
+    return first if is_plain_as_strided(node) else []
+
+
+def _is_zero(value: Any, sign: float, node: Node) -> bool:
+    """``x + -0.0`` and ``x - 0.0`` are ``x``. The other zero turns ``-0.0`` into ``0.0``."""
+    return value == 0 and (not dtype_of(node).is_floating_point or math.copysign(1, value) == sign)
+
+
+_ARITHMETIC: dict[str, Callable[..., list[Any]]] = {
+    "mul": lambda value, node, a, b: [x for x, other in ((a, b), (b, a)) if value(other) == 1],
+    "div": lambda value, node, a, b, *_: [a] if value(b) == 1 else [],
+    "pow": lambda value, node, a, b: [a] if value(b) == 1 else [],
+    "add": lambda value, node, a, b, *_: [x for x, other in ((a, b), (b, a)) if _is_zero(value(other), -1, node)],
+    "sub": lambda value, node, a, b, *_: [a] if _is_zero(value(b), 1, node) else [],
+    "where": lambda value, node, chosen, *sides: [] if value(chosen) is None else [sides[not value(chosen)]],
+    "masked_fill": lambda value, node, x, mask, _: [x] if value(mask) is False else [],
+}
+
+
+def _uniform_value(context: Context, operand: Any) -> Any:
+    """The one real number that a literal or a constant holds everywhere, if there is one."""
+    if isinstance(operand, int | float):
+        return operand
+    tensor = context.editor.constant(operand)
+    if tensor is None or not 0 < tensor.numel() <= _LARGEST_SCANNED or tensor.is_complex():
+        return None
+    bits = tensor.detach().contiguous().reshape(-1, 1).view(torch.uint8)
+    return tensor.reshape(-1)[0].item() if torch.equal(bits[1:], bits[:-1]) else None
+
+
+def _is_alike(x: Any, node: Node) -> bool:
+    if not is_tensor(x) or dtype_of(x) != dtype_of(node) or dtype_of(x).is_complex:
+        return False
+    a, b = value_of(x), value_of(node)
+    return a.device == b.device and a.layout is b.layout and sizes.same_shape(shape_of(x), shape_of(node))
+
+
+def _may_stand_in(same: Node, node: Node) -> bool:
+    a, b = value_of(same), value_of(node)
+    starts_alike = sizes.same(a.storage_offset(), b.storage_offset())
+    return starts_alike and strides.is_dense(a) and strides.is_dense(b) and strides.lies_like(a, b)

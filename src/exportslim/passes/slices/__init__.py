@@ -1,0 +1,25 @@
+"""Compute only the part of a tensor that is read.
+
+    y = linear(x, w)[:, -1]    ->    y = linear(x[:, -1], w)
+
+``demand`` flows backward through each site's axis rule, and says what could be narrowed. ``placement``
+chooses what to narrow, so that a slice stops where moving it further would cost the target more than
+it saves. ``narrowing`` rewrites.
+
+Known gap: a slice does not enter a loop's carry.
+"""
+
+from exportslim.graph.families import SLICES, SPLITS
+from exportslim.graph.nodes import name_of
+from exportslim.passes.context import Context
+from exportslim.passes.slices.demand import Demand
+from exportslim.passes.slices.narrowing import narrow
+from exportslim.passes.slices.placement import explain, place
+
+
+def propagate_slices(context: Context) -> None:
+    if any(name_of(node) in SLICES | SPLITS for node in context.editor.nodes()):
+        demand = Demand(context)
+        chosen = place(context, demand)
+        explain(context, demand, chosen)
+        narrow(context, [step for step in demand.steps if step in chosen])

@@ -1,0 +1,103 @@
+"""The cheapest nodes that realise an index map: at most one permute and one expand, between reshapes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from exportslim.analysis.index_maps import Factor, IndexMap
+from exportslim.analysis.work import Kind, movement
+from exportslim.graph import sizes
+from exportslim.graph.builder import Builder
+from exportslim.graph.sizes import Shape
+from exportslim.passes.context import Context
+
+
+@dataclass(frozen=True)
+class Spelling:
+    split: Shape  # the source is reshaped to this,
+    order: Sequence[int]  # permuted,
+    before_expand: Shape | None  # reshaped to this and expanded to the next, if anything repeats,
+    expanded: Shape | None
+    shape: Shape  # and reshaped to the result
+
+    def cost(self, context: Context, dtype: torch.dtype) -> float:
+        cost = context.costs.of_permute(dtype, self.split, self.order)
+        if self.expanded is not None:
+            cost += context.costs.price(replace(movement(Kind.COPY, dtype, self.expanded), operator="expand"))
+        return cost
+
+    def nodes(self, source: Shape) -> int:
+        permuted = [self.split[dim] for dim in self.order]
+        moves = list(self.order) != sorted(self.order)
+        if self.expanded is None or self.before_expand is None:
+            reshapes = [(source, self.split), (permuted, self.shape)] if moves else [(source, self.shape)]
+        else:
+            reshapes = [(source, self.split), (permuted, self.before_expand)] if moves else [(source, self.before_expand)]
+            reshapes.append((self.expanded, self.shape))
+        return moves + (self.expanded is not None) + sum(not sizes.same_shape(*pair) for pair in reshapes)
+
+    def build(self, builder: Builder, x: Node) -> Node:
+        if list(self.order) != sorted(self.order):
+            x = builder.permute(builder.reshape(x, self.split), self.order)
+        if self.expanded is not None and self.before_expand is not None:
+            x = builder.expand(builder.reshape(x, self.before_expand), self.expanded)
+        return builder.reshape(x, self.shape)
+
+
+def spell(context: Context, moves: IndexMap, source: Shape, shape: Shape, dtype: torch.dtype) -> Spelling | None:
+    """None where it would take a higher rank than the target allows."""
+    limit = max(context.target.max_rank, len(source), len(shape))
+    distinct = IndexMap.of(factor for factor in moves.factors if not factor.repeats)
+    expansion = _expansion(moves, shape) if moves.repeats else (None, None)
+    permuted = shape if expansion[0] is None else expansion[0]
+    options = [Spelling(split, order, *expansion, shape) for split, order in _permutes(distinct, source, permuted)]
+    options = [option for option in options if max(len(option.split), len(option.expanded or ())) <= limit]
+    return min(options, key=lambda option: (option.cost(context, dtype), option.nodes(source)), default=None)
+
+
+def _expansion(moves: IndexMap, shape: Shape) -> tuple[Shape, Shape]:
+    axes = moves.by_axis(shape)
+    if axes is not None and all(len({factor.repeats for factor in axis}) <= 1 for axis in axes):
+        return [1 if axis and axis[0].repeats else size for axis, size in zip(axes, shape, strict=True)], shape
+    before: list[sizes.Size] = []
+    after: list[sizes.Size] = []
+    for index, factor in enumerate(moves.factors):
+        if index and not factor.repeats and not moves.factors[index - 1].repeats:
+            before[-1] = after[-1] = sizes.simplified(after[-1] * factor.extent)
+        else:
+            before.append(1 if factor.repeats else factor.extent)
+            after.append(factor.extent)
+    return before, after
+
+
+def _permutes(moves: IndexMap, source: Shape, shape: Shape) -> Iterator[tuple[Shape, list[int]]]:
+    """Ways to permute: on the source's own axes, on the result's, and on the fewest."""
+    if len(moves.factors) <= 1:
+        yield source, list(range(len(source)))
+        return
+    places = _by_stride(moves.factors)
+    inverse = _inverse(moves.factors, places).by_axis(source)
+    if inverse is not None and all(len(axis) <= 1 for axis in inverse):
+        order = sorted((dim for dim in range(len(source)) if inverse[dim]), key=lambda d: -sizes.hint(inverse[d][0].stride))
+        units = [dim for dim in range(len(source)) if not inverse[dim]]
+        if len(shape) == len(source) and sum(map(sizes.is_one, shape)) == len(units):
+            yield source, [(units if sizes.is_one(size) else order).pop(0) for size in shape]
+        else:
+            yield source, units + order
+    axes = moves.by_axis(shape)
+    if axes is not None and all(len(axis) <= 1 for axis in axes):
+        taken = iter(sorted((dim for dim in range(len(shape)) if axes[dim]), key=lambda d: -sizes.hint(axes[d][0].stride)))
+        lying = [next(taken) if axes[dim] else dim for dim in range(len(shape))]
+        yield [shape[dim] for dim in lying], [lying.index(dim) for dim in range(len(shape))]
+    yield [moves.factors[index].extent for index in places], [places.index(i) for i in range(len(places))]
+
+
+def _by_stride(factors: Sequence[Factor]) -> list[int]:
+    return sorted(range(len(factors)), key=lambda index: -sizes.hint(factors[index].stride))
+
+
+def _inverse(factors: Sequence[Factor], places: list[int]) -> IndexMap:
+    extents = [factor.extent for factor in factors]
+    return IndexMap.of(Factor(extents[index], sizes.product(extents[index + 1 :])) for index in places)
