@@ -3,13 +3,15 @@
 from collections.abc import Callable
 
 import torch
-from executorch.exir import EdgeCompileConfig
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import EdgeCompileConfig, to_edge
 from torch.export import ExportedProgram
 
 import exportslim
 from benchmarks.cases.case import Case
 from benchmarks.cases.control_flow import CONTROL_FLOW, FLAT, REAL, Operators
 from benchmarks.suites.suite import FAILS, Cells, Settings, Suite, failures
+from exportslim.graph.editor import Editor
 from exportslim.lowering.stock import lower_stock
 from exportslim.measuring.contest import OURS, STOCK, Contest
 from exportslim.report import units
@@ -18,10 +20,13 @@ _PRESERVED, _FLAT = "stock with `linear` preserved", "the flat form"
 
 
 def _lower_preserving_linear(program: ExportedProgram) -> bytes:
-    """The runtime's own ``linear`` kernel is far faster than the operators that it decomposes into."""
-    return lower_stock(
-        program, compile_config=EdgeCompileConfig(preserve_ops=[torch.ops.aten.linear.default])
-    )
+    """The runtime's own ``linear`` kernel is far faster than the operators that it decomposes into.
+
+    Only ``to_edge`` keeps it in bodies; ``to_edge_transform_and_lower`` does not.
+    """
+    config = EdgeCompileConfig(preserve_ops=[torch.ops.aten.linear.default])
+    edge = to_edge(Editor(program).finish_program(), compile_config=config)  # on a copy, which it edits
+    return edge.to_backend(XnnpackPartitioner()).to_executorch().buffer
 
 
 def _measure(build: Callable[[Operators], Case], settings: Settings) -> Cells:

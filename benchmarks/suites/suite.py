@@ -9,6 +9,7 @@ from exportslim.measuring.timing import Spread
 from exportslim.report.table import Table
 
 FAILS = "fails"
+_FAILURES = "failures"
 
 # A case's cells, by the title of the table and then by the heading of the column.
 Cells = dict[str, dict[str, "str | Spread"]]
@@ -36,14 +37,14 @@ class Suite:
             means = [_mean([cells[heading] for cells in cases.values()]) for heading in headings]
             if len(rows) > 1 and any(means):
                 rows.append(["**geometric mean**", *means])
-            tables.append(Table(f"{self.title}: {title}", ["Case", *headings], rows, headings))
+            figures = [] if title == _FAILURES else headings
+            tables.append(Table(f"{self.title}: {title}", ["Case", *headings], rows, figures))
         return tables
 
 
 def failures(reasons: Mapping[str, str]) -> Cells:
-    return (
-        {"failures": {"Why": "; ".join(f"{name}: {why}" for name, why in reasons.items())}} if reasons else {}
-    )
+    why = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+    return {_FAILURES: {"Why": why}} if reasons else {}
 
 
 def _text(cell: str | Spread) -> str:

@@ -32,7 +32,7 @@ class Archive:
     def save(self, path: Path) -> None:
         with atomic_write(path) as file:
             try:
-                torch.export.save(self.program, file, extra_files=self.extra_files)  # type: ignore[arg-type]
+                torch.export.save(self.program, file, extra_files=self.extra_files)
             except Exception as error:
                 raise InputError(
                     f"Cannot write {path}: {summary_of(error)}. Check that its disk has room."

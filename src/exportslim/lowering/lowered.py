@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from torch.export import ExportedProgram
+
 from exportslim.files import atomic_write
 from exportslim.report import Report
 from exportslim.targets import Target
@@ -15,11 +17,14 @@ from exportslim.targets import Target
 class Lowered:
     """A ``.pte`` for the stock runtime, and how it was made.
 
-    ``data_files`` holds ``.ptd`` files by name. It is empty unless weights were tagged as external.
+    Attributes:
+        data_files: ``.ptd`` files by name. It is empty unless weights were tagged as external.
+        edge_programs: Each method with its delegates, as it was emitted; for a backend's simulator.
     """
 
     buffer: bytes = field(repr=False)
     data_files: Mapping[str, bytes] = field(repr=False)
+    edge_programs: Mapping[str, ExportedProgram] = field(repr=False)
     report: Report
     target: Target
     disabled: frozenset[str]

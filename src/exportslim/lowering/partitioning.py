@@ -1,10 +1,10 @@
 """What stands between a backend's partitioner and the program."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from executorch.exir import EdgeCompileConfig, to_edge
-from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
@@ -12,6 +12,7 @@ from exportslim.graph import sizes
 from exportslim.graph.control_flow import flows_in
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import name_of, operator_of, source_of, value_of
+from exportslim.lowering.backends import belongs_to
 
 _TAG = "delegation_tag"
 
@@ -22,17 +23,18 @@ class GuardedPartitioner(Partitioner):
     XNNPACK drops such a copy, and then fails on ``y, y.clone()``, whose two results have become one.
     """
 
-    def __init__(self, inner: Partitioner):
+    def __init__(self, inner: Partitioner, amend: Callable[[DelegationSpec], DelegationSpec]):
         super().__init__()
-        self._inner = inner
+        self._inner, self._amend = inner, amend
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        result = self._inner(exported_program)
+        result = _partition(self._inner, exported_program)
         for node in reversed(result.tagged_exported_program.graph.nodes):
             tag = node.meta.get(_TAG)
             if tag and _is_plain_copy(node) and all(user.meta.get(_TAG) != tag for user in node.users):
                 del node.meta[_TAG]
-        return result
+        partitions = {tag: self._amend(spec) for tag, spec in result.partition_tags.items()}
+        return PartitionResult(result.tagged_exported_program, partitions)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
         return self._inner.ops_to_not_decompose(ep)
@@ -52,15 +54,21 @@ def read_past_copies(graph: Graph) -> None:
 
 def takes_control_flow(partitioners: Sequence[Partitioner], program: ExportedProgram) -> bool:
     """Whether a backend wants all the program's branches and loops whole, and not body by body."""
+    # Asking costs a conversion to the edge dialect, and XNNPACK's answer is known.
+    partitioners = [partitioner for partitioner in partitioners if not belongs_to("xnnpack", partitioner)]
     if not partitioners or not flows_in(program.graph_module):
         return False
     config = EdgeCompileConfig(_check_ir_validity=False)
     edge = to_edge(Editor(program).finish_program(), compile_config=config).exported_program()
     for partitioner in partitioners:
-        tagged = GuardedPartitioner(partitioner)(Editor(edge).finish_program()).tagged_exported_program
+        tagged = _partition(partitioner, Editor(edge).finish_program()).tagged_exported_program
         if all(_TAG in flow.call.meta for flow in flows_in(tagged.graph_module)):
             return True
     return False
+
+
+def _partition(partitioner: Partitioner, program: ExportedProgram) -> PartitionResult:
+    return partitioner(program)
 
 
 def _is_plain_copy(node: Node) -> bool:

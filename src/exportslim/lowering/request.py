@@ -13,6 +13,8 @@ from torch.export import ExportedProgram
 
 from exportslim.errors import InputError
 from exportslim.lowering.backends import default_partitioners
+from exportslim.lowering.facts import is_quantized
+from exportslim.lowering.runtime import get_runtime
 from exportslim.targets import Target, get_target
 
 Programs: TypeAlias = ExportedProgram | Mapping[str, ExportedProgram]
@@ -24,7 +26,6 @@ class Request:
     methods: dict[str, ExportedProgram]
     target: Target
     partitioners: dict[str, list[Partitioner]]
-    names_partitioners: bool  # False where they are the target's own
     transform_passes: dict[str, list[Any]]
     constant_methods: dict[str, Any] | None
     compile_config: EdgeCompileConfig
@@ -41,11 +42,14 @@ def make_request(
     backend_config: ExecutorchBackendConfig | None = None,
 ) -> Request:
     methods, target = _methods(program), get_target(target)
+    if partitioner is None:
+        partitioner = {name: default_partitioners(target, method) for name, method in methods.items()}
+    if any(map(is_quantized, methods.values())):
+        get_runtime()  # for the quantized kernels, which the emitter must know of
     return Request(
         methods,
         target,
-        _partitioners(default_partitioners(target) if partitioner is None else partitioner, methods),
-        partitioner is not None,
+        _partitioners(partitioner, methods),
         _per_method("transform_passes", transform_passes, methods),
         constant_methods,
         copy.copy(compile_config or EdgeCompileConfig()),  # ExecuTorch writes to it

@@ -1,18 +1,18 @@
 """From exported programs to a ``.pte``: the order of the steps."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
-from executorch.exir import (
-    EdgeProgramManager,
-    ExecutorchBackendConfig,
-    ExecutorchProgramManager,
-    to_edge_transform_and_lower,
-)
+from executorch.exir import EdgeProgramManager, ExecutorchProgramManager, to_edge_transform_and_lower
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from torch.export import ExportedProgram
 
+from exportslim.graph.editor import Editor
 from exportslim.lowering import facts, private
+from exportslim.lowering.arm.twins import SeparateTwins
+from exportslim.lowering.arm.vela import VelaWatch
+from exportslim.lowering.backends import belongs_to
 from exportslim.lowering.flow.emission import resize_carries, with_operands_unplanned
 from exportslim.lowering.flow.outlining import Piece, outline, with_control_flow_exposed
 from exportslim.lowering.flow.stitching import stitch
@@ -22,6 +22,7 @@ from exportslim.lowering.partitioning import GuardedPartitioner, read_past_copie
 from exportslim.lowering.request import Request
 from exportslim.pipeline import Optimizer
 from exportslim.report import Report, join_reports
+from exportslim.report.lowering_facts import LoweringFacts
 
 
 def lower_request(request: Request, disable: Collection[str]) -> Lowered:
@@ -31,12 +32,20 @@ def lower_request(request: Request, disable: Collection[str]) -> Lowered:
     reports = {name: [result.report] for name, result in results.items()}
 
     methods = _cut_into_pieces(request, {name: result.program for name, result in results.items()})
-    edge = _delegate(request, methods, optimizer, reports)
-    placement = facts.placement_of(edge)
-    has_bodies = any(method.calls for method in methods)
-    emitted, buffer = (_emit_with_bodies if has_bodies else _emit)(edge, request.backend_config)
-    report = join_reports(reports, facts.completed(placement, emitted.executorch_program, buffer))
-    return Lowered(buffer, private.external_data(emitted), report, optimizer.target, optimizer.disabled)
+    with VelaWatch() as vela:
+        edge = _delegate(request, methods, optimizer, reports, vela)
+        estimate = vela.collect(edge)
+
+    # Emitting rewrites the graphs in place.
+    partitions, undelegated = len(facts.delegates_of(edge)), facts.undelegated_in(edge)
+    kept = {name: Editor(edge.exported_program(name)).finish_program() for name in programs}
+    emitted, buffer = _emit(request, edge, has_bodies=any(method.calls for method in methods))
+
+    found = LoweringFacts(partitions, undelegated, facts.planned_bytes(emitted.executorch_program), len(buffer))
+    if estimate:
+        found = replace(found, npu_cycles=estimate.cycles, npu_sram_bytes=estimate.sram_bytes)
+    report = join_reports(reports, found)
+    return Lowered(buffer, private.external_data(emitted), kept, report, optimizer.target, optimizer.disabled)
 
 
 def _cut_into_pieces(request: Request, programs: dict[str, ExportedProgram]) -> list[Piece]:
@@ -44,23 +53,24 @@ def _cut_into_pieces(request: Request, programs: dict[str, ExportedProgram]) -> 
     written = frozenset(spec.target for spec in outputs if spec.target)
     return [
         Piece(name, program, [])
-        if request.names_partitioners and takes_control_flow(request.partitioners[name], program)
+        if takes_control_flow(request.partitioners[name], program)
         else outline(name, program, written)
         for name, program in programs.items()
     ]
 
 
 def _delegate(
-    request: Request, methods: list[Piece], optimizer: Optimizer, reports: dict[str, list[Report]]
+    request: Request, methods: list[Piece], optimizer: Optimizer, reports: dict[str, list[Report]], vela: VelaWatch
 ) -> EdgeProgramManager:
     """Take every piece to the edge dialect and through its method's partitioners, and join them again."""
     programs, passes, partitioners = {}, {}, {}
     for method in methods:
+        backends, asked = request.partitioners[method.name], request.transform_passes[method.name]
+        last = [SeparateTwins()] if any(belongs_to("arm", backend) for backend in backends) else []
         for piece in method.with_bodies():
-            second_round = _SecondRound(optimizer, reports.setdefault(piece.name, []))
             programs[piece.name] = piece.program
-            passes[piece.name] = [second_round, *request.transform_passes[method.name]]
-            partitioners[piece.name] = list(map(GuardedPartitioner, request.partitioners[method.name]))
+            passes[piece.name] = [_SecondRound(optimizer, reports.setdefault(piece.name, [])), *asked, *last]
+            partitioners[piece.name] = [GuardedPartitioner(backend, vela.watched) for backend in backends]
     edge = to_edge_transform_and_lower(
         programs, passes, partitioners, request.constant_methods, request.compile_config
     )
@@ -71,16 +81,11 @@ def _delegate(
     return EdgeProgramManager(whole, request.constant_methods, edge.compile_config)
 
 
-def _emit(
-    edge: EdgeProgramManager, config: ExecutorchBackendConfig
-) -> tuple[ExecutorchProgramManager, bytes]:
-    emitted = edge.to_executorch(config)
-    return emitted, emitted.buffer
-
-
-def _emit_with_bodies(
-    edge: EdgeProgramManager, config: ExecutorchBackendConfig
-) -> tuple[ExecutorchProgramManager, bytes]:
+def _emit(request: Request, edge: EdgeProgramManager, has_bodies: bool) -> tuple[ExecutorchProgramManager, bytes]:
+    config = request.backend_config
+    if not has_bodies:
+        emitted = edge.to_executorch(config)
+        return emitted, emitted.buffer
     with torch.no_grad():  # or retracing a loop would trace its backward pass too
         emitted = edge.to_executorch(with_operands_unplanned(config))
     plans = emitted.executorch_program.execution_plan

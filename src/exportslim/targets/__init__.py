@@ -1,12 +1,14 @@
 """The presets, by name."""
 
 from exportslim.errors import InputError
+from exportslim.targets.arm import ARM_PRESETS
+from exportslim.targets.cadence import CADENCE
 from exportslim.targets.portable import PORTABLE
 from exportslim.targets.target import Target
 from exportslim.targets.xnnpack import XNNPACK
 
 GENERIC = Target("generic")
-PRESETS = {target.name: target for target in (GENERIC, PORTABLE, XNNPACK)}
+PRESETS = {target.name: target for target in (GENERIC, PORTABLE, XNNPACK, CADENCE)} | ARM_PRESETS
 
 
 def get_target(target: Target | str) -> Target:

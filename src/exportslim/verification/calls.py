@@ -67,7 +67,8 @@ def nested(program: ExportedProgram, arguments: dict[str, Any]) -> tuple[tuple, 
 def _flattened(program: ExportedProgram, call: Any) -> dict[str, Any]:
     """A call is ``(args, kwargs)``, or positional arguments, or keywords, or a lone argument."""
     names, spec = list(declared_inputs(program)), program.call_spec.in_spec
-    for reading in (call, (call, {}), ((), call), ((call,), {})):
+    readings: list[Any] = [call, (call, {}), ((), call), ((call,), {})]
+    for reading in readings:
         if (flat := leaves_if_shaped_like(spec, reading)) is not None:
             return dict(zip(names, flat, strict=True))
     args, kwargs = spec.unflatten(names)

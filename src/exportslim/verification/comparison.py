@@ -25,7 +25,7 @@ def compare(reference: Reference, seen: Sequence[Observation], unknown: Collecti
     return largest
 
 
-def fail(reference: Reference, index: int, fault: str, cause: Exception | None = None) -> NoReturn:
+def fail(reference: Reference, index: int, fault: str, cause: BaseException | None = None) -> NoReturn:
     raise VerificationError(
         f"In call {index + 1}, on {reference.calls[index].description}, {fault}."
     ) from cause

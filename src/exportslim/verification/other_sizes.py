@@ -21,10 +21,10 @@ def resized_calls(program: ExportedProgram, example: Call, unbounded_may_grow: b
     at_example = _example_sizes(declared, example)
     smallest, nearby, doubled = {}, {}, {}
     for offset, (symbol, size) in enumerate(at_example.items(), start=1):
-        bounds = program.range_constraints.get(symbol)
-        low, high = (size, size) if bounds is None else (max(bounds.lower, 1), bounds.upper)
-        if not (unbounded_may_grow or high.is_Integer):
-            high = size
+        low = high = size
+        if (bounds := program.range_constraints.get(symbol)) is not None:
+            low = max(bounds.lower, 1)
+            high = bounds.upper if unbounded_may_grow or bounds.upper.is_Integer else size
         smallest[symbol] = int(low)
         nearby[symbol] = int(size + offset if size + offset <= high else max(size - offset, low))
         doubled[symbol] = int(min(2 * size, high))

@@ -52,9 +52,10 @@ class Reference:
         largest = mean = 0.0
         for run in range(_DISTURBED_RUNS):
             other = self._disturbed_run(run)[index].values.get(name)
-            comparable = isinstance(other, torch.Tensor) and other.shape == want.shape
-            if comparable and math.isfinite((honest := distance(want, other)).largest):
-                largest, mean = max(largest, honest.largest), max(mean, honest.mean)
+            if isinstance(other, torch.Tensor) and other.shape == want.shape:
+                honest = distance(want, other)
+                if math.isfinite(honest.largest):
+                    largest, mean = max(largest, honest.largest), max(mean, honest.mean)
             if found.largest <= _MARGIN * largest and found.mean <= _MARGIN * mean:
                 return True
         return False

@@ -24,7 +24,7 @@ _END_OF_A_SCAN = ["executorch_prim::add", "executorch_prim::eq", "jump", "execut
 _library = torch.library.Library("exportslim", "FRAGMENT")
 _library.define("exit_unless(Tensor go) -> Tensor")
 _library.define("exit_unless.out(Tensor go, *, Tensor(a!) out) -> Tensor(a!)")
-_library.impl("exit_unless", torch.empty_like, "CompositeExplicitAutograd")
+_library.impl("exit_unless", torch.empty_like, "Meta")
 exit_unless = torch.ops.exportslim.exit_unless.default
 
 

@@ -1,0 +1,1 @@
+"""Lowering to Arm's TOSA and Ethos-U backends."""

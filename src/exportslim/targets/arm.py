@@ -1,0 +1,86 @@
+"""Arm's Ethos-U NPUs, and TOSA, the operator set that they are compiled from.
+
+A price is in cycles: a few measures of the work, times rates that ``benchmarks/fit_vela.py`` fits to
+the estimates of Vela, Arm's compiler. It counts elements and not bytes, since a program is best
+optimized while it is still in floats, and runs in integers.
+"""
+
+import functools
+import itertools
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from exportslim.analysis.work import Kind, Work
+from exportslim.targets.target import Target
+
+
+class Terms(NamedTuple):
+    """The measures of one call, or the cycles for one unit of each."""
+
+    copied: float = 0  # elements that a slice, a cat or the like writes
+    gathered: float = 0  # elements picked out of the last axis, one by one
+    permuted: float = 0  # elements, once for each step of a permute
+    rows_read: float = 0  # runs along the last axis, which the NPU pads to 16 elements
+    rows_written: float = 0
+    computed: float = 0  # elements of an elementwise operator or a reduction
+    products: float = 0  # multiplications and additions of a contraction
+    accumulated: float = 0  # elements of a contraction's result
+
+
+_RATES = {
+    "ethos-u55-128": Terms(1, 8, 0.3, 2, 2, 1, 0.01, 1),
+    "ethos-u85-256": Terms(1, 8, 0.3, 2, 2, 1, 0.01, 1),
+}
+
+
+def terms_of(work: Work) -> Terms:
+    if work.kind is Kind.VIEW:
+        return Terms()
+    if work.kind is Kind.PERMUTE:
+        return _permute_terms(work)
+    if work.kind is Kind.CONTRACTION:
+        return Terms(products=work.arithmetic, accumulated=work.elements)
+    if work.kind is Kind.ELEMENTWISE:
+        return Terms(computed=max(work.elements, work.arithmetic))
+    is_gather = work.kind is Kind.STRIDED_SLICE and work.dims in ((), (-1,))
+    return Terms(copied=work.elements, gathered=work.elements if is_gather else 0)
+
+
+def _permute_terms(work: Work) -> Terms:
+    """Axes that stay side by side move as one. Three such runs take one step, and each further one more."""
+    sizes = {source: size for source, size in zip(work.order, work.shape, strict=False) if size > 1}
+    ranks = {source: rank for rank, source in enumerate(sorted(sizes))}
+    in_order = itertools.groupby(enumerate(sizes), key=lambda placed: ranks[placed[1]] - placed[0])
+    runs = [[source for _, source in run] for _, run in in_order]
+    if len(runs) < 2:
+        return Terms(copied=work.elements)
+    moved = work.elements * max(1, len(runs) - 2)
+    read, written = (math.prod(sizes[source] for source in run) for run in (max(runs), runs[-1]))
+    return Terms(permuted=moved, rows_read=moved / read, rows_written=moved / written)
+
+
+def _cycles(rates: Terms, work: Work) -> float:
+    return sum(rate * amount for rate, amount in zip(rates, terms_of(work), strict=True))
+
+
+def arm_semantic_key(node: Node) -> object:
+    """A node's quantization, which Arm's backend keeps in metadata once it has folded it in."""
+    return [node.meta.get("input_qparams") or {}, node.meta.get("output_qparams") or {}]
+
+
+TOSA = Target(
+    "tosa",
+    semantic_key=arm_semantic_key,
+    never_shared=frozenset({"tosa::RESCALE"}),  # Vela counts on each having one reader
+    max_rank=6,
+)
+
+
+def _ethos_u(name: str, rates: Terms) -> Target:
+    return replace(TOSA, name=name, cost=functools.partial(_cycles, rates), max_rank=4, max_stride=3)
+
+
+ARM_PRESETS = {"tosa": TOSA} | {name: _ethos_u(name, rates) for name, rates in _RATES.items()}
