@@ -120,9 +120,15 @@ class Optimizer:
 
     def _rewrite(self, context: Context) -> None:
         def enabled(passes: dict[str, Pass]) -> list[Pass]:
-            return [functools.partial(_run, name, run) for name, run in passes.items() if name not in self.disabled]
+            return [
+                functools.partial(_run, name, run)
+                for name, run in passes.items()
+                if name not in self.disabled
+            ]
 
-        extras = enabled({name: run for name, run in EXTRA_PASSES.items() if name in self.target.extra_passes})
+        extras = enabled(
+            {name: run for name, run in EXTRA_PASSES.items() if name in self.target.extra_passes}
+        )
         always = enabled(PASSES)
         with self._budget.lent_to(context):
             context.until_stable(*always)

@@ -40,7 +40,9 @@ def written_state(program: ExportedProgram) -> set[str]:
     """The names of the buffers and parameters that the program writes, in place or as a result."""
     storages, signature = Storages(program.graph), program.graph_signature
     inputs = zip(placeholders(program.graph), signature.input_specs, strict=True)
-    in_place = {spec.target for node, spec in inputs if spec.kind in STATE_KINDS and storages.is_written(node)}
+    in_place = {
+        spec.target for node, spec in inputs if spec.kind in STATE_KINDS and storages.is_written(node)
+    }
     return {name for name in in_place | {spec.target for spec in signature.output_specs} if name}
 
 
@@ -72,8 +74,16 @@ def owners(editor: Editor, node: Node) -> set[Node]:
 
 def _really_shared(editor: Editor, node: Node, sources: list[Node]) -> list[Node]:
     """``reshape``, ``contiguous`` and ``to`` copy or not as their operand lies."""
-    if effects.written_by(node) or effects.binds_a_symbol(node) or not editor.symbols(node.graph).explain(node):
+    if (
+        effects.written_by(node)
+        or effects.binds_a_symbol(node)
+        or not editor.symbols(node.graph).explain(node)
+    ):
         return sources
-    results, operands = editor.evaluate(lambda xs, a, k: (node.target(*a, **k), xs), (sources, node.args, node.kwargs), {})  # type: ignore[operator]
+    results, operands = editor.evaluate(
+        lambda xs, a, k: (node.target(*a, **k), xs), (sources, node.args, node.kwargs), {}
+    )  # type: ignore[operator]
     memory = {private.storage_id(t) for t in (results if isinstance(results, list | tuple) else [results])}
-    return [source for source, value in zip(sources, operands, strict=True) if private.storage_id(value) in memory]
+    return [
+        source for source, value in zip(sources, operands, strict=True) if private.storage_id(value) in memory
+    ]

@@ -84,7 +84,10 @@ class Costs:
         operator = operator_of(node)
         if operator is None or operator.namespace not in _EAGER_NAMESPACES or "empty" in name_of(node):
             return False
-        if not all(sizes.is_static(*t.shape) and t.device.type == "cpu" and t.layout is torch.strided for t in tensors):
+        if not all(
+            sizes.is_static(*t.shape) and t.device.type == "cpu" and t.layout is torch.strided
+            for t in tensors
+        ):
             return False
         may_never_run = self.editor.caller(node.graph) is not None
         safe = effects.is_pure(node) and not (may_never_run and effects.can_fail(node))
@@ -110,7 +113,9 @@ class Costs:
         shape, total = list(shape), 0.0
         for dim in cutting_order(box, shape):
             shape[dim] = box[dim].count
-            total += self.price(movement(Kind.SLICE if box[dim].step == 1 else Kind.STRIDED_SLICE, dtype, shape))
+            total += self.price(
+                movement(Kind.SLICE if box[dim].step == 1 else Kind.STRIDED_SLICE, dtype, shape)
+            )
         return total
 
     # ---- for one run of the program

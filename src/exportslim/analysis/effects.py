@@ -23,8 +23,23 @@ _SILENT_WRITERS = dict.fromkeys(("batch_norm", "native_batch_norm", "_batch_norm
 _SILENT_WRITERS["instance_norm"] = "use_input_stats"
 # They may hand back an operand, and their schemas do not say so.
 _SILENT_ALIASES = frozenset(
-    {"_unsafe_view", "type_as", "einsum", "dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
-    | {"unsafe_split", "unsafe_chunk", "unsafe_split_with_sizes", "broadcast_tensors", "meshgrid", "sum_to_size"}
+    {
+        "_unsafe_view",
+        "type_as",
+        "einsum",
+        "dropout",
+        "feature_dropout",
+        "alpha_dropout",
+        "feature_alpha_dropout",
+    }
+    | {
+        "unsafe_split",
+        "unsafe_chunk",
+        "unsafe_split_with_sizes",
+        "broadcast_tensors",
+        "meshgrid",
+        "sum_to_size",
+    }
     | {"atleast_1d", "atleast_2d", "atleast_3d", "cartesian_prod", "to_dense", "conj_physical", "dequantize"}
 )
 _READS_POSITIONS = frozenset(
@@ -57,12 +72,16 @@ def is_random(node: Node) -> bool:
         return False
     args = arguments(node)
     switched_off = args.get("train") is False or args.get("training") is False
-    return not (switched_off or args.get("dropout_p") == 0 or ("dropout" in name_of(node) and args.get("p") == 0))
+    return not (
+        switched_off or args.get("dropout_p") == 0 or ("dropout" in name_of(node) and args.get("p") == 0)
+    )
 
 
 def written_by(node: Node) -> list[Node]:
     if operator := operator_of(node):
-        names = _annotated(operator, True) + (("running_mean", "running_var") if writes_silently(node) else ())
+        names = _annotated(operator, True) + (
+            ("running_mean", "running_var") if writes_silently(node) else ()
+        )
         return _nodes_in(node, names)
     if not node.op.startswith("call") or _is_arithmetic(node) or private.is_guard_call(node):
         return []
@@ -73,14 +92,18 @@ def written_by(node: Node) -> list[Node]:
 
 def writes_silently(node: Node) -> bool:
     switch = _SILENT_WRITERS.get(name_of(node))
-    return switch is not None and bool(arguments(node)[switch]) and arguments(node)["running_mean"] is not None
+    return (
+        switch is not None and bool(arguments(node)[switch]) and arguments(node)["running_mean"] is not None
+    )
 
 
 def may_alias(node: Node) -> list[Node]:
     """The operands whose memory the result may share."""
     operator = operator_of(node)
     if operator is None:
-        return [] if flow_of(node) else [x for x in node.all_input_nodes if tensors_of(x) or "val" not in x.meta]
+        return (
+            [] if flow_of(node) else [x for x in node.all_input_nodes if tensors_of(x) or "val" not in x.meta]
+        )
     if name_of(node) in _SILENT_ALIASES:
         return [x for x in node.all_input_nodes if is_tensor(x)]
     return _nodes_in(node, _annotated(operator, False))

@@ -33,7 +33,9 @@ def key_of(value: Any, number: Callable[[Node], Hashable] = id) -> Hashable:
     if isinstance(value, slice):
         return slice, key_of((value.start, value.stop, value.step), number)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value), key_of([getattr(value, field.name) for field in dataclasses.fields(value)], number)
+        return type(value), key_of(
+            [getattr(value, field.name) for field in dataclasses.fields(value)], number
+        )
     if hasattr(value, "tolist"):  # an array, which has no plain equality
         return type(value), key_of(value.tolist(), number)
     return type(value), value if isinstance(value, Hashable) else _ByEquality(value)

@@ -33,7 +33,9 @@ def is_mapped(node: Node) -> bool:
     name = name_of(node)
     if name == "repeat_interleave":
         args = arguments(node)
-        return args.get("dim") is not None and not is_tensor(args["repeats"]) and bool(shape_of(source_of(node)))
+        return (
+            args.get("dim") is not None and not is_tensor(args["repeats"]) and bool(shape_of(source_of(node)))
+        )
     return name in PERMUTES or name in _REPEATS or name == "channel_shuffle" or is_reshape(node)
 
 
@@ -70,7 +72,10 @@ class IndexMap:
                 if not waiting:
                     return None
                 extent, stride = waiting.pop(0)
-                if sizes.hint(extent) > sizes.hint(left) and (rest := sizes.quotient(extent, left)) is not None:
+                if (
+                    sizes.hint(extent) > sizes.hint(left)
+                    and (rest := sizes.quotient(extent, left)) is not None
+                ):
                     waiting.insert(0, Factor(rest, stride))
                     extent, stride = left, sizes.simplified(stride * rest)
                 if (left := sizes.quotient(left, extent)) is None:
@@ -128,7 +133,9 @@ def map_of(chain: Sequence[Node]) -> IndexMap | None:
 def chain_ending_at(node: Node, longest: int = 8) -> list[Node]:
     """The mapped nodes that lead up to this one and feed nothing else, first to last."""
     chain = [node] if is_mapped(node) else []
-    while chain and len(chain) < longest and is_mapped(above := source_of(chain[0])) and len(above.users) == 1:
+    while (
+        chain and len(chain) < longest and is_mapped(above := source_of(chain[0])) and len(above.users) == 1
+    ):
         chain.insert(0, above)
     return chain
 

@@ -14,7 +14,9 @@ def check_limits(module: GraphModule) -> None:
         nodes += sum(len(graph.graph.nodes) for graph in level)
         level = [child for graph in level for child in graph.children() if isinstance(child, GraphModule)]
     if level:
-        raise InputError(f"Control flow is nested more than {DEEPEST_NESTING} deep. Flatten it, or export its parts.")
+        raise InputError(
+            f"Control flow is nested more than {DEEPEST_NESTING} deep. Flatten it, or export its parts."
+        )
     if nodes > MOST_NODES:
         raise InputError(
             f"The program has {nodes:,} nodes, over the limit of {MOST_NODES:,}. "

@@ -96,7 +96,8 @@ def is_plain_as_strided(node: Node) -> bool:
         return False
     before, wanted = value_of(source_of(node)), list(map(value_of, arguments(node)["stride"]))
     return sizes.same_shape(before.shape, value_of(node).shape) and all(
-        sizes.is_one(size) or sizes.same(a, b) for size, a, b in zip(before.shape, before.stride(), wanted, strict=True)
+        sizes.is_one(size) or sizes.same(a, b)
+        for size, a, b in zip(before.shape, before.stride(), wanted, strict=True)
     )
 
 

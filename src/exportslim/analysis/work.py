@@ -82,7 +82,9 @@ def movement(kind: Kind, dtype: torch.dtype, shape: Shape, order: Sequence[int] 
 
 def _named_dims(node: Node) -> tuple[int, ...]:
     named, first = arguments(node).get("dim"), node.args[0] if node.args else None
-    if named is None or not (rank := len(shape_of(first)) if isinstance(first, Node) and is_tensor(first) else 0):
+    if named is None or not (
+        rank := len(shape_of(first)) if isinstance(first, Node) and is_tensor(first) else 0
+    ):
         return ()
     return tuple(sorted(dim % rank - rank for dim in (named if isinstance(named, list | tuple) else [named])))
 

@@ -10,14 +10,25 @@ from exportslim.errors import InputError
 from exportslim.graph import private
 from exportslim.graph.nodes import operator_of
 
-__all__ = ["AxisRule", "elementwise", "movement", "products", "quantized", "register_rule", "rule_of", "windows"]
+__all__ = [
+    "AxisRule",
+    "elementwise",
+    "movement",
+    "products",
+    "quantized",
+    "register_rule",
+    "rule_of",
+    "windows",
+]
 
 
 def rule_of(node: Node) -> AxisRule | None:
     operator = operator_of(node)
     if operator is None:
         return None
-    rule = registered_rule(node) or (elementwise.pointwise if elementwise.is_tagged_pointwise(operator) else None)
+    rule = registered_rule(node) or (
+        elementwise.pointwise if elementwise.is_tagged_pointwise(operator) else None
+    )
     return rule(node) if rule and has_elements(node) else None
 
 
@@ -29,7 +40,11 @@ def register_rule(operator: Any, rule: Rule) -> None:
     """
     overload = private.aten_operator(operator)
     if overload is None:
-        raise InputError(f"{operator!r} is not one overload of an operator. Pass one like torch.ops.my.op.default.")
+        raise InputError(
+            f"{operator!r} is not one overload of an operator. Pass one like torch.ops.my.op.default."
+        )
     if not callable(rule):
-        raise InputError(f"The rule for {operator} is not callable. Pass a function from a node to an AxisRule.")
+        raise InputError(
+            f"The rule for {operator} is not callable. Pass a function from a node to an AxisRule."
+        )
     RULES[overload] = rule

@@ -34,7 +34,9 @@ def original_layout(site: Site) -> Layout | None:
 
 
 def _movable(site: Site, port: Port) -> list[Label]:
-    return [label for label in dict.fromkeys(port.labels) if label is not None and label not in site.rule.fixed]
+    return [
+        label for label in dict.fromkeys(port.labels) if label is not None and label not in site.rule.fixed
+    ]
 
 
 def padded_order(site: Site, port: Port, layout: Layout) -> list[int]:
@@ -63,9 +65,13 @@ def layout_with(site: Site, port: Port, wanted: Order, current: Layout, may_tran
     moved = list(dict.fromkeys(label for dim in wanted if (label := port.own_labels[dim]) in current.labels))
     incoming = iter(moved)
     labels = tuple(next(incoming) if label in moved else label for label in current.labels)
-    choices = [current.transposed, not current.transposed] if site.rule.commutes and may_transpose else [False]
+    choices = (
+        [current.transposed, not current.transposed] if site.rule.commutes and may_transpose else [False]
+    )
     layouts = (Layout(labels, transposed) for transposed in choices)
-    return next((new for new in layouts if significant(order_in(site, port, new), port.shape) == wanted), None)
+    return next(
+        (new for new in layouts if significant(order_in(site, port, new), port.shape) == wanted), None
+    )
 
 
 def dim_changes(site: Site, layout: Layout) -> dict[str, Any]:
@@ -96,4 +102,6 @@ def shape_in(site: Site, port: Port, layout: Layout) -> list[sizes.Size]:
 def build(builder: Builder, site: Site, layout: Layout, operands: Sequence[Node | None]) -> list[Node]:
     """The site in another layout, from operands that have the shapes of ``shape_in``."""
     shapes = [shape_in(site, port, layout) for port in site.outputs]
-    return site.rebuild(builder, operands[::-1] if layout.transposed else operands, dim_changes(site, layout), shapes)
+    return site.rebuild(
+        builder, operands[::-1] if layout.transposed else operands, dim_changes(site, layout), shapes
+    )

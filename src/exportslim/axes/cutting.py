@@ -47,7 +47,12 @@ def cut(site: Site, asked: Box, keep_whole: Collection[Label] = (), max_stride: 
     for label in dict.fromkeys(result.labels):
         dims = result.dims(label)
         spans, extents = [asked[dim] for dim in dims], [result.shape[dim] for dim in dims]
-        if label is None or label in rule.whole or label in keep_whole or all(map(Span.covers, spans, extents)):
+        if (
+            label is None
+            or label in rule.whole
+            or label in keep_whole
+            or all(map(Span.covers, spans, extents))
+        ):
             continue
         readers = [(index, port) for index, port in enumerate(site.inputs) if port.dims(label)]
         if label in rule.windows:

@@ -33,7 +33,10 @@ _UNTAGGED = (
 
 @functools.cache
 def is_tagged_pointwise(operator: Any) -> bool:
-    return torch.Tag.pointwise in operator.tags and operator.name().split("::")[1].split(".")[0] not in _MISTAGGED
+    return (
+        torch.Tag.pointwise in operator.tags
+        and operator.name().split("::")[1].split(".")[0] not in _MISTAGGED
+    )
 
 
 @rule_for(*_UNTAGGED)

@@ -131,7 +131,9 @@ def _stack(node: Node) -> AxisRule | None:
     parts, axes = arguments(node)["tensors"], range(rank_of(node))
     dim = arguments(node)["dim"] % len(axes)
     kept = [axis for axis in axes if axis != dim]
-    return AxisRule({("tensors", index): kept for index in range(len(parts))}, [axes], whole=[dim], dims=["dim"])
+    return AxisRule(
+        {("tensors", index): kept for index in range(len(parts))}, [axes], whole=[dim], dims=["dim"]
+    )
 
 
 @rule_for("constant_pad_nd", "pad")
@@ -188,7 +190,9 @@ def _indexed_along_one_axis(node: Node) -> AxisRule | None:
     aligned = ["self", "src", "source"] + ([] if name_of(node).startswith("index_") else ["index"])
     shapes = {name: shape_of(args[name]) for name in aligned if isinstance(args.get(name), Node)}
     others = shape[:dim] + shape[dim + 1 :]
-    if not all(len(s) == len(shape) and sizes.same_shape(s[:dim] + s[dim + 1 :], others) for s in shapes.values()):
+    if not all(
+        len(s) == len(shape) and sizes.same_shape(s[:dim] + s[dim + 1 :], others) for s in shapes.values()
+    ):
         return None
     axes = range(len(shape))
     return AxisRule(dict.fromkeys(shapes, axes), [axes], whole=[dim], dims=["dim"])

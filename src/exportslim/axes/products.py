@@ -75,7 +75,9 @@ def _attention(node: Node) -> AxisRule:
     }
     causal = {"query": functools.partial(_causal_rows, node)} if args["is_causal"] else {}
     fixed = [*batch, "query", "key", "depth", "column"]
-    return AxisRule(operands, [[*batch, "query", "column"]], fixed=fixed, summed=["depth"], windows=dict(causal.items()))
+    return AxisRule(
+        operands, [[*batch, "query", "column"]], fixed=fixed, summed=["depth"], windows=dict(causal.items())
+    )
 
 
 def _causal_rows(node: Node, span: Span) -> Reach | None:

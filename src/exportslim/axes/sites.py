@@ -69,7 +69,11 @@ class Site:
     is_carry: bool = False
 
     def rebuild(
-        self, builder: Builder, operands: Sequence[Node | None], changes: Mapping[str, Any], shapes: Sequence[Shape]
+        self,
+        builder: Builder,
+        operands: Sequence[Node | None],
+        changes: Mapping[str, Any],
+        shapes: Sequence[Shape],
     ) -> list[Node]:
         """The site on other operands, giving outputs of these shapes. None drops an operand from its list."""
         if self.border:
@@ -108,7 +112,9 @@ class Site:
 RuleFinder = Callable[[Node], AxisRule | str]
 
 
-def sites_of(module: GraphModule, find: RuleFinder, inner_uses: frozenset[Use] = frozenset()) -> Iterator[Site]:
+def sites_of(
+    module: GraphModule, find: RuleFinder, inner_uses: frozenset[Use] = frozenset()
+) -> Iterator[Site]:
     """Every site, each before those that read its outputs. Only a carry also reads from later sites."""
     for node in module.graph.nodes:
         if flow := flow_of(node):
@@ -131,7 +137,9 @@ def site_of(node: Node, rule: AxisRule | str) -> Site:
 def _blocked(node: Node, reason: str, without: frozenset[Use] = frozenset()) -> Site:
     inputs = [Port(x, (None,) * rank_of(x), use) for use, x in operands_of(node) if use not in without]
     results = results_of(node).values() if node.op != "output" and not flow_of(node) else ()
-    return Site(node, inputs, [Port(x, (None,) * rank_of(x)) for x in results if is_tensor(x)], obstacle=reason)
+    return Site(
+        node, inputs, [Port(x, (None,) * rank_of(x)) for x in results if is_tensor(x)], obstacle=reason
+    )
 
 
 def _sites_of_flow(flow: Flow, find: RuleFinder) -> Iterator[Site]:
@@ -154,7 +162,9 @@ def _sites_of_flow(flow: Flow, find: RuleFinder) -> Iterator[Site]:
     yield from filter(None, exits)
 
 
-def _border(flow: Flow, uses: list[Use], values: list[Node], find: RuleFinder, is_carry: bool = False) -> Site | None:
+def _border(
+    flow: Flow, uses: list[Use], values: list[Node], find: RuleFinder, is_carry: bool = False
+) -> Site | None:
     tensors = [use.value for use in uses] + values
     if not values or not all(map(is_tensor, tensors)) or any(is_empty(shape_of(x)) for x in tensors):
         return None
@@ -164,5 +174,8 @@ def _border(flow: Flow, uses: list[Use], values: list[Node], find: RuleFinder, i
         return (*[None] * (rank_of(x) - rank), *range(rank))  # a loop's own axis comes first
 
     reasons = [reason for x in (flow.call, *values) if isinstance(reason := find(x), str)]
-    inputs, outputs = [Port(use.value, labels(use.value), use) for use in uses], [Port(x, labels(x)) for x in values]
+    inputs, outputs = (
+        [Port(use.value, labels(use.value), use) for use in uses],
+        [Port(x, labels(x)) for x in values],
+    )
     return Site(flow.call, inputs, outputs, _NO_RULE, next(iter(reasons), None), flow, is_carry)

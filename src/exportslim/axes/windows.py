@@ -88,7 +88,9 @@ def _convolution(node: Node) -> AxisRule:
     spatial, unlabelled = range(len(kernel)), [None] * len(kernel)
     batch = ["batch"] if rank_of(node) == len(kernel) + 2 else []
     transposed = args.get("transposed") or "transpose" in name_of(node)
-    extras: dict[str, Any] = {"whole": spatial} if transposed else _sliding(node, "input", kernel, args["stride"])
+    extras: dict[str, Any] = (
+        {"whole": spatial} if transposed else _sliding(node, "input", kernel, args["stride"])
+    )
     channels: tuple[str | None, str | None] = (None, None)
     weight: list[str | None] = [None, None]
     if args["groups"] == 1:
@@ -98,17 +100,27 @@ def _convolution(node: Node) -> AxisRule:
         channels, weight = ("out", "out"), ["out", None]
         extras["counts"] = {"groups": "out"}
     operands = {"input": [*batch, channels[0], *spatial], "weight": weight + unlabelled, "bias": channels[1:]}
-    return AxisRule(operands, [[*batch, channels[1], *spatial]], fixed=["batch", "in", "out", *spatial], **extras)
+    return AxisRule(
+        operands, [[*batch, channels[1], *spatial]], fixed=["batch", "in", "out", *spatial], **extras
+    )
 
 
-@rule_for(*(name.format(rank) for name in ("avg_pool{}d", "max_pool{}d", "max_pool{}d_with_indices") for rank in _RANKS))
+@rule_for(
+    *(
+        name.format(rank)
+        for name in ("avg_pool{}d", "max_pool{}d", "max_pool{}d_with_indices")
+        for rank in _RANKS
+    )
+)
 def _pooling(node: Node) -> AxisRule | None:
     if set(results_of(node)) != {0}:
         return None
     args, rank = arguments(node), int(name_of(node).removesuffix("_with_indices")[-2])
     kernel = per_axis(args["kernel_size"], rank)
     axes = [*("batch", "channel")[rank + 2 - rank_of(source_of(node)) :], *range(rank)]
-    return AxisRule({"self": axes}, [axes], fixed=axes, **_sliding(node, "self", kernel, args["stride"] or kernel))
+    return AxisRule(
+        {"self": axes}, [axes], fixed=axes, **_sliding(node, "self", kernel, args["stride"] or kernel)
+    )
 
 
 @rule_for(*(f"{kind}_pool{rank}d" for kind in ("adaptive_avg", "_adaptive_avg") for rank in _RANKS))

@@ -96,7 +96,9 @@ class Editor:
             if not operands or any(operand.role is not Role.INVARIANT for operand in operands):
                 yield user
             else:
-                yield from (r for operand in operands for inside in operand.inside for r in self.readers(inside))
+                yield from (
+                    r for operand in operands for inside in operand.inside for r in self.readers(inside)
+                )
 
     def constant(self, node: object) -> torch.Tensor | None:
         """The real tensor behind a node whose value is the same in every call."""
@@ -235,7 +237,7 @@ class Editor:
             output, results = output_node(body.graph), returned(body.graph)
             output.args = (_like(output.args[0], [results[index] for index in kept]),)
         flow.call.meta["val"] = _like(values, [values[index] for index in kept])
-        for getitem in flow.call.users:
+        for getitem in list(flow.call.users):
             getitem.update_arg(1, kept.index(index_of(getitem)))
 
     def retype(self, flow: Flow, node: Node, value: torch.Tensor) -> None:

@@ -67,6 +67,7 @@ def _ends_in_quantize(node: Node, patience: int = 2) -> bool:
 
 def _starts_at_dequantize(node: Node, patience: int = 2) -> bool:
     return any(
-        is_dequantize(source) or (patience and _is_trailer(node) and _starts_at_dequantize(source, patience - 1))
+        is_dequantize(source)
+        or (patience and _is_trailer(node) and _starts_at_dequantize(source, patience - 1))
         for source in node.all_input_nodes
     )

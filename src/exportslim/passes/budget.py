@@ -20,7 +20,9 @@ class Budget:
         editor, signature = context.editor, context.editor.signature
         assert signature
         # Removing a weight that nothing reads earns no room, since lowering drops it anyway.
-        weights = sum(tensor.nbytes for x in signature.specs if x.users and (tensor := editor.constant(x)) is not None)
+        weights = sum(
+            tensor.nbytes for x in signature.specs if x.users and (tensor := editor.constant(x)) is not None
+        )
         context.size_limit = weights * (1 + _SHARE_OF_WEIGHTS) + _ALLOWANCE - self._spent
         yield
         self._spent += max(signature.stored_bytes - weights, 0)

@@ -142,7 +142,9 @@ class Context:
             return signature is not None and signature.constant(node) is not None
         return node.op != "output" and (self.is_pure(node) or is_checked_metadata(node))
 
-    def replace_if_cheaper(self, replacements: Mapping[Node, Node], created: Sequence[Node], what: str) -> bool:
+    def replace_if_cheaper(
+        self, replacements: Mapping[Node, Node], created: Sequence[Node], what: str
+    ) -> bool:
         """Keep nodes that were built on trial if they cost less than those they make dead; else erase them."""
         kept = self._needed_by(replacements.values(), created)
         self.discard(node for node in created if node not in kept)

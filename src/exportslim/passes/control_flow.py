@@ -141,7 +141,10 @@ def _is_multiplied(weight: Node) -> bool:
 def _unrolled(builder: Builder, flow: Flow, trips: int) -> list[Any]:
     carries, stacked = flow.values(Role.CARRY), []
     for trip in range(trips):
-        rows = [builder.reshape(builder.slice(x, 0, Span(trip, 1)), shape_of(x)[1:]) for x in flow.values(Role.SLICED)]
+        rows = [
+            builder.reshape(builder.slice(x, 0, Span(trip, 1)), shape_of(x)[1:])
+            for x in flow.values(Role.SLICED)
+        ]
         results = builder.inline(flow.bodies[0], [*carries, *rows, *flow.values(Role.INVARIANT)])
         carries = results[: flow.carries]
         stacked.append([builder.reshape(y, [1, *shape_of(y)]) for y in results[flow.carries :]])

@@ -119,11 +119,15 @@ def _needed_to_run(flow: Flow, context: Context) -> Iterator[object]:
     operands = flow.operands
     for role in (Role.CARRY, Role.SLICED):
         of_role = [operand for operand in operands if operand.role is role]
-        if of_role and not (role is Role.CARRY and min(results_of(flow.call), default=len(operands)) < flow.carries):
+        if of_role and not (
+            role is Role.CARRY and min(results_of(flow.call), default=len(operands)) < flow.carries
+        ):
             yield from max(of_role, key=lambda operand: any(inside.users for inside in operand.inside)).inside
     if not context.is_pure(flow.call) and value_of(flow.call):
         yield from _result(flow, 0)
-    yield from (inside for o in operands for inside in o.inside if not is_tensor(inside) and o.role is Role.INVARIANT)
+    yield from (
+        inside for o in operands for inside in o.inside if not is_tensor(inside) and o.role is Role.INVARIANT
+    )
 
 
 def _read_sizes_from_inputs(context: Context) -> None:
@@ -131,6 +135,8 @@ def _read_sizes_from_inputs(context: Context) -> None:
     for node in context.editor.nodes():
         if name_of(node) == "sym_size" and source_of(node).op != "placeholder":
             size = value_of(node)
-            spelled = isinstance(size, torch.SymInt) and not (expression := private.expression_of(size)).is_number
+            spelled = (
+                isinstance(size, torch.SymInt) and not (expression := private.expression_of(size)).is_number
+            )
             if spelled and node.users and context.editor.symbols(node.graph).can_spell(expression):
                 context.replace(node, context.builder(node).size(size), "read a size from the inputs")

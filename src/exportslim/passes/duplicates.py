@@ -71,7 +71,11 @@ class _Numbering:
         if node.op != "call_function" or not self._is_a_value(node):
             return node
         operands = (node.args, node.kwargs)
-        semantics = context.target.semantic_key(node) if context.target.semantic_key and not is_getitem(node) else None
+        semantics = (
+            context.target.semantic_key(node)
+            if context.target.semantic_key and not is_getitem(node)
+            else None
+        )
         return node.target, key_of(operands, self._number), key_of(semantics)
 
     def _number(self, node: Node) -> Hashable:

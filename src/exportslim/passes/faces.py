@@ -35,9 +35,15 @@ _Veto = Callable[[Node], bool]
 def remove_unused_parameters_pass(program: ExportedProgram) -> ExportedProgram:
     """A new program without the parameters that are dead at any depth, or the dead code that read them."""
     if not isinstance(program, ExportedProgram):
-        raise InputError(f"Expected an ExportedProgram, not {type(program).__name__}. Use torch.export.export.")
+        raise InputError(
+            f"Expected an ExportedProgram, not {type(program).__name__}. Use torch.export.export."
+        )
     editor = Editor(program)
-    _run(Context(editor, GENERIC), "dead_code", lambda context: remove_dead_code(context, [InputKind.PARAMETER]))
+    _run(
+        Context(editor, GENERIC),
+        "dead_code",
+        lambda context: remove_dead_code(context, [InputKind.PARAMETER]),
+    )
     return editor.finish_program()
 
 
@@ -50,7 +56,9 @@ def _run(context: Context, name: str, rewrite: Callable[[Context], None]) -> Non
 
 def _operators(targets: Iterable[object]) -> frozenset[object]:
     """An operator counts under its ATen and its edge name alike."""
-    return frozenset(found for target in targets for found in (target, private.aten_operator(target)) if found)
+    return frozenset(
+        found for target in targets for found in (target, private.aten_operator(target)) if found
+    )
 
 
 def _is_among(node: Node, operators: frozenset[object]) -> bool:
@@ -65,7 +73,9 @@ class _Face(PassBase):
 
     def call(self, graph_module: GraphModule) -> PassResult:
         if not isinstance(graph_module, GraphModule):
-            raise InputError(f"Expected a GraphModule, not {type(graph_module).__name__}. Pass program.graph_module.")
+            raise InputError(
+                f"Expected a GraphModule, not {type(graph_module).__name__}. Pass program.graph_module."
+            )
         editor = Editor(graph_module)
         _run(Context(editor, self._target, self._trusted), type(self).__name__, self._rewrite)
         result = editor.finish_module()
@@ -100,13 +110,18 @@ class FuseDuplicateUsersPass(_Face):
     ):
         self._allowed = None if allowed_targets is None else _operators(allowed_targets)
         self._excluded = _operators(excluded_targets or ())
-        self._target, self._trusted = replace(GENERIC, semantic_key=semantic_key), self._allowed or frozenset()
+        self._target, self._trusted = (
+            replace(GENERIC, semantic_key=semantic_key),
+            self._allowed or frozenset(),
+        )
 
     def _rewrite(self, context: Context) -> None:
         fuse_duplicates(context, self._in_scope)
 
     def _in_scope(self, node: Node) -> bool:
-        return (self._allowed is None or _is_among(node, self._allowed)) and not _is_among(node, self._excluded)
+        return (self._allowed is None or _is_among(node, self._allowed)) and not _is_among(
+            node, self._excluded
+        )
 
 
 def _elements_computed(work: Work) -> float:
@@ -160,5 +175,7 @@ class PropagateLayout(_Face):
         context.until_stable(self._fuse_copies, lambda c: propagate_layout(c, self._trusted), collapse_chains)
 
     def _fuse_copies(self, context: Context) -> None:
-        copies = {node.target for node in context.editor.nodes() if is_reshape(node) or name_of(node) in PERMUTES}
+        copies = {
+            node.target for node in context.editor.nodes() if is_reshape(node) or name_of(node) in PERMUTES
+        }
         FuseDuplicateUsersPass(allowed_targets=copies | self._trusted)._rewrite(context)

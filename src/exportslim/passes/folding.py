@@ -30,8 +30,14 @@ def fold_constants(context: Context) -> None:
             static.append(node)
         elif is_dequantize(node) and context.costs.is_weight(node):
             context.journal.skipped(node, "a quantized weight stays quantized")
-        elif name_of(node) and bytes_of(node) > LARGEST_FOLD and all(map(context.costs.is_static, value_operands(node))):
-            context.journal.skipped(node, f"it is over the limit of {LARGEST_FOLD:,} bytes for one folded tensor")
+        elif (
+            name_of(node)
+            and bytes_of(node) > LARGEST_FOLD
+            and all(map(context.costs.is_static, value_operands(node)))
+        ):
+            context.journal.skipped(
+                node, f"it is over the limit of {LARGEST_FOLD:,} bytes for one folded tensor"
+            )
     groups = [_Group(context, nodes) for nodes in _connected(context, static)]
     for group in sorted(groups, key=lambda group: group.growth):
         group.fit()
@@ -61,7 +67,9 @@ class _Group:
         """The constants that only this group reads."""
         read = {self.editor.outermost(x) for node in self.nodes for x in value_operands(node)}
         constants = [x for x in read if x.op != "call_function"]
-        return {x: bytes_of(x) for x in constants if all(user in self.nodes for user in self.editor.readers(x))}
+        return {
+            x: bytes_of(x) for x in constants if all(user in self.nodes for user in self.editor.readers(x))
+        }
 
     @property
     def growth(self) -> int:
@@ -74,7 +82,9 @@ class _Group:
                 sources = [self.editor.outermost(x) for x in value_operands(node)]
                 replaces[node] = sum(replaces.get(x, freed.get(x, 0)) for x in sources)
             worst = max(self.results, key=lambda node: bytes_of(node) - replaces[node])
-            self.context.journal.skipped(worst, f"folding it would add {bytes_of(worst):,} bytes, over the size budget")
+            self.context.journal.skipped(
+                worst, f"folding it would add {bytes_of(worst):,} bytes, over the size budget"
+            )
             self._leave(worst)
 
     def _leave(self, node: Node) -> None:

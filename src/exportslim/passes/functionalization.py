@@ -77,7 +77,11 @@ def _respell(editor: Editor, write: Node, twin: Any, places: dict[Node, int]) ->
     (target,) = effects.written_by(write)
     new = Builder(editor, write).call(twin, *write.args, **write.kwargs)
     same_shape = value_of(new).dim() == value_of(write).dim()
-    if dtype_of(new) != dtype_of(write) or not same_shape or not strides.lies_like(value_of(new), value_of(write)):
+    if (
+        dtype_of(new) != dtype_of(write)
+        or not same_shape
+        or not strides.lies_like(value_of(new), value_of(write))
+    ):
         editor.erase(new)
         return
     new.meta = write.meta | new.meta

@@ -1,8 +1,8 @@
 """Undo splits and cats that cancel.
 
-    cat(x.split(8, 1), 1)     ->    x
-    cat([cat([a, b]), c])     ->    cat([a, b, c])
-    a, _, _ = x.chunk(3)      ->    a = x[:n]
+cat(x.split(8, 1), 1)     ->    x
+cat([cat([a, b]), c])     ->    cat([a, b, c])
+a, _, _ = x.chunk(3)      ->    a = x[:n]
 """
 
 from torch.fx import Node
@@ -42,7 +42,9 @@ def split_into_slices(context: Context, split: Node, what: str) -> None:
     parts = {part: found for part in split.users if (found := slice_of(part))}
     if len(parts) == len(split.users) and not any(map(is_glued_to_a_user, parts)):
         builder = context.builder(split)
-        slices = {part: builder.reshape(builder.crop(*found), shape_of(part)) for part, found in parts.items()}
+        slices = {
+            part: builder.reshape(builder.crop(*found), shape_of(part)) for part, found in parts.items()
+        }
         context.replace_if_cheaper(slices, builder.created, what)
 
 
@@ -52,11 +54,17 @@ def _simplify_cat(context: Context, node: Node) -> None:
         return
     dim = arguments(node)["dim"] % rank_of(node)
     filled = [x for x in operands if not sizes.is_empty(shape_of(x))]
-    flat = filled if name_of(node) == "stack" else [x for nested in filled for x in _unnested(context, nested, dim)]
+    flat = (
+        filled
+        if name_of(node) == "stack"
+        else [x for nested in filled for x in _unnested(context, nested, dim)]
+    )
     parts: list[_Part] = []
     for operand in flat:
         shape = shape_of(operand)
-        part = _as_box(context, operand, [*shape[:dim], 1, *shape[dim:]] if name_of(node) == "stack" else shape)
+        part = _as_box(
+            context, operand, [*shape[:dim], 1, *shape[dim:]] if name_of(node) == "stack" else shape
+        )
         joined = _joined(parts[-1], part, dim) if parts else None
         parts[len(parts) - bool(joined) :] = [joined or part]
     if len(parts) == len(operands) and flat == operands and len(parts) > 1:
@@ -64,11 +72,15 @@ def _simplify_cat(context: Context, node: Node) -> None:
     if name_of(node) == "stack" and len(parts) > 1:
         return
     builder = context.builder(node)
-    result = builder.reshape(builder.cat([_built(builder, part, flat) for part in parts], dim), shape_of(node))
+    result = builder.reshape(
+        builder.cat([_built(builder, part, flat) for part in parts], dim), shape_of(node)
+    )
     if len(parts) == len(flat):  # nothing is copied that was not before
         context.replace(node, result, "simplified a cat")
     else:
-        context.replace_if_cheaper({node: result}, builder.created, "joined slices that a cat put side by side")
+        context.replace_if_cheaper(
+            {node: result}, builder.created, "joined slices that a cat put side by side"
+        )
 
 
 def _unnested(context: Context, x: Node, dim: int) -> list[Node]:
@@ -97,7 +109,11 @@ def _joined(a: _Part, b: _Part, dim: int) -> _Part | None:
         return None
     x, y = first[dim], second[dim]
     step = sizes.simplified(y.start - x.last)
-    if not isinstance(step, int) or step < 1 or any(not sizes.is_one(s.count) and s.step != step for s in (x, y)):
+    if (
+        not isinstance(step, int)
+        or step < 1
+        or any(not sizes.is_one(s.count) and s.step != step for s in (x, y))
+    ):
         return None
     span = Span(x.start, x.count + y.count, step)
     return (source, (*first[:dim], span, *first[dim + 1 :])) if span.is_linear else None

@@ -73,7 +73,9 @@ _ARITHMETIC: dict[str, Callable[..., list[Any]]] = {
     "mul": lambda value, node, a, b: [x for x, other in ((a, b), (b, a)) if value(other) == 1],
     "div": lambda value, node, a, b, *_: [a] if value(b) == 1 else [],
     "pow": lambda value, node, a, b: [a] if value(b) == 1 else [],
-    "add": lambda value, node, a, b, *_: [x for x, other in ((a, b), (b, a)) if _is_zero(value(other), -1, node)],
+    "add": lambda value, node, a, b, *_: [
+        x for x, other in ((a, b), (b, a)) if _is_zero(value(other), -1, node)
+    ],
     "sub": lambda value, node, a, b, *_: [a] if _is_zero(value(b), 1, node) else [],
     "where": lambda value, node, chosen, *sides: [] if value(chosen) is None else [sides[not value(chosen)]],
     "masked_fill": lambda value, node, x, mask, _: [x] if value(mask) is False else [],

@@ -1,6 +1,6 @@
 """Move quantized tensors as integers, and drop requantization that changes nothing.
 
-    q(permute(dq(x)))    ->    permute(x)        where dq and q have the same parameters
+q(permute(dq(x)))    ->    permute(x)        where dq and q have the same parameters
 """
 
 import torch
@@ -41,7 +41,11 @@ def drop_requantization(context: Context) -> None:
                 codes = builder.reshape(builder.crop(codes, found[1]), shape_of(move))
             else:
                 codes = builder.rebuild(move, {"self": codes})
-        what = "moved integers, with no requantization" if moves else "removed a requantization that changes nothing"
+        what = (
+            "moved integers, with no requantization"
+            if moves
+            else "removed a requantization that changes nothing"
+        )
         context.replace(quantize, codes, what)
 
 
@@ -54,7 +58,9 @@ def _undoes(context: Context, quantize: Node, dequantize: Node, moved: bool) -> 
         return False
     if name_of(quantize) != name_of(dequantize).replace("::de", "::"):
         return False
-    ours, theirs = ([_known(context, value) for value in parameters_of(node)] for node in (quantize, dequantize))
+    ours, theirs = (
+        [_known(context, value) for value in parameters_of(node)] for node in (quantize, dequantize)
+    )
     if key_of(ours) != key_of(theirs) or isinstance(ours[0], Node):
         return False
     scales = torch.as_tensor(ours[0], dtype=torch.float64)
@@ -82,13 +88,22 @@ def _range_of(codes: Node) -> tuple[int, int]:
 
 def wrap_integer_movement(context: Context) -> None:
     """For a backend that takes movement only as a unit: ``permute(q(x)) -> q(permute(dq(q(x))))``."""
-    for node in context.candidates(lambda node: _only_moves(node) and is_tensor(node) and not is_getitem(node)):
+    for node in context.candidates(
+        lambda node: _only_moves(node) and is_tensor(node) and not is_getitem(node)
+    ):
         quantize = source_of(node)
-        if name_of(quantize) != "quantized_decomposed::quantize_per_tensor" or len(quantize.all_input_nodes) > 1:
+        if (
+            name_of(quantize) != "quantized_decomposed::quantize_per_tensor"
+            or len(quantize.all_input_nodes) > 1
+        ):
             continue
         builder = context.builder(node)
         dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor.default
         real = builder.call(dequantize, quantize, *parameters_of(quantize))
-        moved = builder.reshape(real, shape_of(node)) if is_reshape(node) else builder.rebuild(node, {"self": real})
+        moved = (
+            builder.reshape(real, shape_of(node))
+            if is_reshape(node)
+            else builder.rebuild(node, {"self": real})
+        )
         context.editor.replace(node, builder.rebuild(quantize, {"input": moved}))
         context.discard([node])

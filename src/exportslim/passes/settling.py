@@ -157,11 +157,19 @@ class Settling:
                 continue
             inside = value_of(operand.inside[0])
             if operand.role is Role.CARRY or any(map(pin_of, operand.inside)):
-                overlaps = operand.role is Role.CARRY and any(isinstance(label, int) for label in shared.of(x))
-                if operand.role is not Role.SLICED and (overlaps or not strides.lies_like(value_of(x), inside)):
+                overlaps = operand.role is Role.CARRY and any(
+                    isinstance(label, int) for label in shared.of(x)
+                )
+                if operand.role is not Role.SLICED and (
+                    overlaps or not strides.lies_like(value_of(x), inside)
+                ):
                     self._copy(operand.use, inside, _OWN_MEMORY if overlaps else _SAME_STRIDES)
             elif flow.call in self.editor.stale and not sizes.is_empty(shape_of(x)):
-                value = self.editor.evaluate(aten.select.int, (x, 0, 0), {}) if operand.role is Role.SLICED else value_of(x)
+                value = (
+                    self.editor.evaluate(aten.select.int, (x, 0, 0), {})
+                    if operand.role is Role.SLICED
+                    else value_of(x)
+                )
                 for placeholder in operand.inside:
                     self.editor.set_value(placeholder, value)
             shared.add(index, operand.use.value)
@@ -180,7 +188,11 @@ class Settling:
                 expected = value_of(flow.operands[index].inside[0])
             elif not flow.convention.is_loop:
                 expected = value_of(flow.call)[index]
-            if x not in self.tolerated and (shared.of(x) or (sizes.is_empty(shape_of(x)) and effects.may_alias(x)) or x.op != "call_function"):
+            if x not in self.tolerated and (
+                shared.of(x)
+                or (sizes.is_empty(shape_of(x)) and effects.may_alias(x))
+                or x.op != "call_function"
+            ):
                 self._copy(use, expected, _OWN_MEMORY)
             elif expected is not None and not strides.lies_like(value_of(x), expected):
                 self._copy(use, expected, _SAME_STRIDES)
@@ -207,7 +219,9 @@ class Settling:
     def _copy(self, use: Use, like: torch.Tensor | None, reason: str) -> None:
         """Put a copy on an edge: one that lies like ``like``, or else a contiguous one."""
         x = use.value
-        builder = self.context.builder(use.user, x if x.op == "call_function" or use.user.op == "output" else None)
+        builder = self.context.builder(
+            use.user, x if x.op == "call_function" or use.user.op == "output" else None
+        )
         order = list(range(rank_of(x)))
         if like is not None:
             wanted = iter(strides.memory_order(like))
@@ -220,7 +234,9 @@ class Settling:
             copy = builder.clone(x)  # it has no views to lie otherwise with
         else:
             copy = builder.call(aten.permute.default, x, order)
-            copy = builder.call(aten.permute.default, builder.clone(copy), [order.index(d) for d in range(len(order))])
+            copy = builder.call(
+                aten.permute.default, builder.clone(copy), [order.index(d) for d in range(len(order))]
+            )
         self.editor.rewire(use, copy)
         self.context.journal.skipped(copy, reason)
         if notes := self.context.removed_copies.get(x):

@@ -54,7 +54,9 @@ class _Tensors:
         self.given: dict[Net, tuple[Node, Order]] = {}
         self._converted: dict[tuple[Net, Order, Hashable], Node] = {}
         # A backend that brings its own permute gets that one back.
-        self._model = next((node for node in network.permutes if node.target in network.permute_targets), None)
+        self._model = next(
+            (node for node in network.permutes if node.target in network.permute_targets), None
+        )
 
     def rewire(self, ends: list[End]) -> None:
         for end in ends:
@@ -71,7 +73,9 @@ class _Tensors:
                 self._converted[key] = self._permute(builder, end, x, [lying.index(dim) for dim in wanted])
             x = self._converted[key]
         moved = party.moved and party.layout
-        return builder.reshape(x, arranging.shape_in(party.site, end.port, moved) if moved else end.port.shape)
+        return builder.reshape(
+            x, arranging.shape_in(party.site, end.port, moved) if moved else end.port.shape
+        )
 
     def _permute(self, builder: Builder, end: End, x: Node, order: list[int]) -> Node:
         """Made like the permute that it replaces, so that it keeps that one's metadata."""
@@ -88,7 +92,10 @@ def explain(context: Context, network: Network) -> None:
         given = network.given_key(net, {})
         for end in net.readers:
             if end.permute and net.weight and (key := key_in(end, {})) != given:
-                sides = [_why_not(net.producer, key) if net.producer else f"{net.tensor.name} is an input", _why_not(end, given)]
+                sides = [
+                    _why_not(net.producer, key) if net.producer else f"{net.tensor.name} is an input",
+                    _why_not(end, given),
+                ]
                 context.journal.skipped(end.permute, "the permute stays: " + ", and ".join(sides))
 
 
@@ -96,7 +103,11 @@ def _why_not(end: End, key: Order) -> str:
     site = end.party.site
     name = "the value that crosses a body's border" if site.border else label_of(site.node)
     if site.obstacle:
-        return site.obstacle if site.node.op == "output" or name in site.obstacle else f"{name} is fixed ({site.obstacle})"
+        return (
+            site.obstacle
+            if site.node.op == "output" or name in site.obstacle
+            else f"{name} is fixed ({site.obstacle})"
+        )
     if end.layout_for(key) is None:
         return f"{name} cannot work in the other layout"
     return f"moving it past {name} would save nothing"

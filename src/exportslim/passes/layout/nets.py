@@ -101,7 +101,11 @@ class Network:
         if name_of(node) not in PERMUTES and node.target not in self.permute_targets:
             return False
         source = source_of(node)
-        if not self.context.target.moves_quantized and is_dequantize(source) and self.context.costs.is_weight(source):
+        if (
+            not self.context.target.moves_quantized
+            and is_dequantize(source)
+            and self.context.costs.is_weight(source)
+        ):
             return False  # it is how the backend knows a decomposed linear layer
         return self.context.is_free(node) and not sizes.is_empty(shape_of(node))
 
@@ -120,7 +124,9 @@ class Network:
         layout = None if static else arranging.original_layout(site)
         sources = [self._behind(port.node) for port in site.inputs]
         # A backend wants its weight on the right of a product.
-        may_transpose = bool(site.rule.commutes) and not any(costs.is_weight(net.tensor) for net, _ in sources)
+        may_transpose = bool(site.rule.commutes) and not any(
+            costs.is_weight(net.tensor) for net, _ in sources
+        )
         party = Party(site, layout, layout, may_transpose)
         self.parties.append(party)
         for port, (net, axes) in zip(site.inputs, sources, strict=True):
@@ -147,7 +153,9 @@ class Network:
             units = [dim for dim in range(len(net.shape)) if dim not in given]
             lying = [*units, *given]
             order = [lying.index(dim) for dim in (*units, *wanted)]
-            price = self.context.costs.of_permute(dtype_of(net.tensor), [net.shape[dim] for dim in lying], order)
+            price = self.context.costs.of_permute(
+                dtype_of(net.tensor), [net.shape[dim] for dim in lying], order
+            )
             self._prices[net, given, wanted] = net.weight * price
         return self._prices[net, given, wanted]
 

@@ -44,7 +44,11 @@ def _flood(start: Net, key: Order, tried: set[tuple[Net, Order]]) -> Proposal:
                 continue
             proposal[party] = layout
             for other in party.ends:
-                if other.net not in reached and other.net.weight and other.key(layout) != other.key(party.layout):
+                if (
+                    other.net not in reached
+                    and other.net.weight
+                    and other.key(layout) != other.key(party.layout)
+                ):
                     reached.add(other.net)
                     waiting.append((other.net, other.key(layout)))
     return proposal

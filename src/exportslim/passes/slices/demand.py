@@ -134,7 +134,9 @@ def _parts(site: Site) -> list[tuple[Site, Box | None]]:
     boxes = [found[1] for port in site.outputs if (found := slice_of(port.node))]
     if len(boxes) < len(site.outputs) or not boxes:
         return [(site, None)]
-    return [(Site(port.node, site.inputs[:1], [port]), box) for port, box in zip(site.outputs, boxes, strict=True)]
+    return [
+        (Site(port.node, site.inputs[:1], [port]), box) for port, box in zip(site.outputs, boxes, strict=True)
+    ]
 
 
 def _through_slice(site: Site, own: Box, box: Box) -> Cut | None:

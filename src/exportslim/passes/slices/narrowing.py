@@ -61,6 +61,11 @@ class _Pieces:
         assert tensor not in self.made, f"no piece of {tensor.name} holds what is asked of it"
         constant = self.context.editor.constant(tensor)
         static = all(sizes.is_static(span.start, span.count) for span in box)
-        if constant is None or not static or is_whole(box, shape_of(tensor)) or not self.context.has_room_to_change(tensor):
+        if (
+            constant is None
+            or not static
+            or is_whole(box, shape_of(tensor))
+            or not self.context.has_room_to_change(tensor)
+        ):
             return builder.crop(tensor, box)
         return builder.constant(constant[tuple(slice(s.start, s.last + 1, s.step) for s in box)], like=tensor)

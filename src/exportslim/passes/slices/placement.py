@@ -41,7 +41,9 @@ def place(context: Context, demand: Demand) -> set[Step]:
             _pay_for_slices(context, choices, tensor, reads, producer)
     chosen = choices.solve() if demand.producers else set()
     narrowed = {step for step in demand.steps if step in chosen}
-    return narrowed | {s for s in demand.steps if s.is_origin and demand.producers.get(s.site.inputs[0].node) in narrowed}
+    return narrowed | {
+        s for s in demand.steps if s.is_origin and demand.producers.get(s.site.inputs[0].node) in narrowed
+    }
 
 
 def _choice(step: Step) -> Hashable:
@@ -61,13 +63,17 @@ def _own_costs(context: Context, step: Step) -> tuple[float, float]:
     for piece in step.cuts:
         passes_on = name_of(site.node) == "cat" and sum(box is not None for box in piece.operands) == 1
         if whole and not passes_on:
-            pieces += costs.price(work.scaled(sizes.hinted_numel(piece.computed_shape) / sizes.hinted_numel(result.shape)))
+            pieces += costs.price(
+                work.scaled(sizes.hinted_numel(piece.computed_shape) / sizes.hinted_numel(result.shape))
+            )
         if trim := costs.of_crop(work.dtype, piece.computed_shape, piece.kept):
             pieces += math.inf if any(is_glued(result.node, user) for user in result.node.users) else trim
     return whole, pieces
 
 
-def _pay_for_slices(context: Context, choices: Choices, tensor: Node, reads: Reads, producer: Step | None) -> None:
+def _pay_for_slices(
+    context: Context, choices: Choices, tensor: Node, reads: Reads, producer: Step | None
+) -> None:
     """Readers of one box share its slice, which is taken from the whole tensor or from a piece."""
     askers: dict[Hashable, list[tuple[Step, Port, Box]]] = collections.defaultdict(list)
     for asked in reads.boxes:
@@ -79,7 +85,9 @@ def _pay_for_slices(context: Context, choices: Choices, tensor: Node, reads: Rea
         cost = math.inf if glued else frequency * context.costs.of_crop(dtype, port.shape, box)
         choices.pay(cost, choices.any_of(_choice(step) for step, _, _ in group), unless=producer or NO)
         if producer:
-            piece, inside = next((c.box, b) for c in producer.cuts if (b := box_within(box, c.box, port.shape)))
+            piece, inside = next(
+                (c.box, b) for c in producer.cuts if (b := box_within(box, c.box, port.shape))
+            )
             if not is_whole(inside, shape_of_box(piece)):
                 cost = frequency * context.costs.of_crop(dtype, shape_of_box(piece), inside)
                 choices.pay(math.inf if glued else cost, chosen=producer)
