@@ -12,8 +12,10 @@ from exportslim.errors import InputError
 from exportslim.graph.copying import same_structure
 from exportslim.graph.editor import Editor
 from exportslim.passes import functionalization
+from exportslim.passes.attention import open_attention
 from exportslim.passes.budget import Budget
 from exportslim.passes.chains import collapse_chains
+from exportslim.passes.channel_order import fold_channel_order
 from exportslim.passes.context import Context, blamed_on
 from exportslim.passes.control_flow import simplify_control_flow, unroll_loops_over_weights
 from exportslim.passes.dead_code import remove_dead_code
@@ -22,9 +24,11 @@ from exportslim.passes.folding import fold_constants
 from exportslim.passes.joins import simplify_joins
 from exportslim.passes.layout import propagate_layout
 from exportslim.passes.no_ops import remove_no_ops
+from exportslim.passes.repeats import regroup_repeats
 from exportslim.passes.requantization import drop_requantization, wrap_integer_movement
 from exportslim.passes.settling import Promise, Settling, promises_across_retracing, promises_of
 from exportslim.passes.slices import propagate_slices
+from exportslim.passes.space_to_depth import fold_space_to_depth
 from exportslim.report import Report, make_report
 from exportslim.targets import Target, get_target
 
@@ -40,12 +44,16 @@ PASSES: dict[str, Pass] = {
     "control_flow": simplify_control_flow,
     "joins": simplify_joins,
     "chains": collapse_chains,
+    "space_to_depth": fold_space_to_depth,
     "slices": propagate_slices,
     "layout": propagate_layout,
+    "channel_order": fold_channel_order,
+    "repeats": regroup_repeats,
 }
 # Each runs only for a target that names it. They take operators apart, so the others go first.
 EXTRA_PASSES: dict[str, Pass] = {
     "unrolling": unroll_loops_over_weights,
+    "attention": open_attention,
 }
 PASS_NAMES = (*PASSES, *EXTRA_PASSES)
 

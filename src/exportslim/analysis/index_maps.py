@@ -4,7 +4,7 @@ A map lists factors, outermost first, as a strided view of the chain's source wo
 them visits the result's elements in order. A stride of 0 repeats. Two chains with one map are equal.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from exportslim.graph.families import PERMUTES, is_reshape, order_of
 from exportslim.graph.nodes import arguments, is_tensor, name_of, shape_of, source_of
 from exportslim.graph.sizes import Shape, Size
 
+_LONGEST_CHAIN = 8
 _REPEATS = frozenset({"expand", "expand_as", "broadcast_to", "repeat", "repeat_interleave"})
 
 
@@ -92,7 +93,7 @@ class IndexMap:
         if name == "channel_shuffle":
             groups = arguments(node)["groups"]
             axes = self.by_axis([before[0], groups, before[1] // groups, sizes.product(before[2:])])
-            return axes and IndexMap.of(factor for dim in (0, 2, 1, 3) for factor in axes[dim]) or None
+            return (axes and IndexMap.of(factor for dim in (0, 2, 1, 3) for factor in axes[dim])) or None
         before = [1] * (len(after) - len(before)) + before
         if (axes := self.by_axis(before)) is None:
             return None
@@ -104,7 +105,7 @@ class IndexMap:
             axis.insert(len(axis) if name == "repeat_interleave" else 0, Factor(times, 0))
         return IndexMap.of(factor for axis in axes for factor in axis)
 
-    def as_reordering(self, shape: Shape) -> tuple[int, torch.Tensor] | None:
+    def as_reordering(self, shape: Shape) -> tuple[int, list[int]] | None:
         """The one axis of this shape along which the map only reorders, and each position's source."""
         moved, still = self.by_axis(shape), IndexMap.identity(shape).by_axis(shape)
         if self.repeats or moved is None or still is None:
@@ -118,7 +119,7 @@ class IndexMap:
             if step is None or not sizes.is_static(extent, step):
                 return None
             positions = positions[..., None] + torch.arange(extent) * step
-        return dim, positions.flatten()
+        return dim, positions.flatten().tolist()
 
 
 def map_of(chain: Sequence[Node]) -> IndexMap | None:
@@ -130,12 +131,12 @@ def map_of(chain: Sequence[Node]) -> IndexMap | None:
     return found
 
 
-def chain_ending_at(node: Node, longest: int = 8) -> list[Node]:
-    """The mapped nodes that lead up to this one and feed nothing else, first to last."""
-    chain = [node] if is_mapped(node) else []
-    while (
-        chain and len(chain) < longest and is_mapped(above := source_of(chain[0])) and len(above.users) == 1
-    ):
+def chain_ending_at(node: Node, may_join: Callable[[Node], bool], shared: bool = False) -> list[Node]:
+    """The nodes that lead up to this one, first to last. Unless ``shared``, they feed nothing else."""
+    chain = [node]
+    while len(chain) < _LONGEST_CHAIN and may_join(above := source_of(chain[0])):
+        if len(above.users) > 1 and not shared:
+            break
         chain.insert(0, above)
     return chain
 

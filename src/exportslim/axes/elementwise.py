@@ -134,3 +134,12 @@ def _triangle(node: Node) -> AxisRule:
 def is_pointwise(node: Node) -> bool:
     operator = operator_of(node)
     return operator is not None and (is_tagged_pointwise(operator) or name_of(node) in _UNTAGGED)
+
+
+def is_uniform(node: Node) -> bool:
+    """Whether the node applies one function to every element of its first operand."""
+    if not is_pointwise(node) or not is_tensor(node) or not node.args or not is_tensor(node.args[0]):
+        return False
+    others = [x for x in node.all_input_nodes if x is not node.args[0] and is_tensor(x)]
+    once = sum(value is node.args[0] for value in arguments(node).values()) == 1
+    return once and rank_of(node) > 0 and all(rank_of(x) == 0 for x in others)

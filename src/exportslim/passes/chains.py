@@ -14,10 +14,10 @@ from torch.fx import Node
 from exportslim.analysis.identity import key_of
 from exportslim.analysis.index_maps import is_mapped, map_of
 from exportslim.analysis.work import work_of
-from exportslim.axes.elementwise import is_pointwise
+from exportslim.axes.elementwise import is_uniform
 from exportslim.graph import sizes
 from exportslim.graph.families import is_reshape
-from exportslim.graph.nodes import arguments, dtype_of, is_tensor, rank_of, shape_of, source_of
+from exportslim.graph.nodes import arguments, dtype_of, rank_of, shape_of, source_of
 from exportslim.graph.quantization import is_glued
 from exportslim.passes.context import Context
 from exportslim.passes.spelling import Spelling, spell
@@ -43,21 +43,12 @@ def collapse_chains(context: Context) -> None:
             _apply(context, plan)
 
 
-def _is_uniform(node: Node) -> bool:
-    """Whether the node applies one function to every element of its first operand."""
-    if not is_pointwise(node) or not is_tensor(node) or not node.args or not is_tensor(node.args[0]):
-        return False
-    others = [x for x in node.all_input_nodes if x is not node.args[0] and is_tensor(x)]
-    once = sum(value is node.args[0] for value in arguments(node).values()) == 1
-    return once and rank_of(node) > 0 and all(rank_of(x) == 0 for x in others)
-
-
 def _chain_above(context: Context, node: Node) -> list[Node]:
     chain, shared = [node], False
     while len(chain) < _LONGEST and context.is_free(above := source_of(chain[0])):
         shared |= len(above.users) > 1
         # A shared node stays, so its movement may be repeated for free but its arithmetic may not.
-        if not (is_mapped(above) or (not shared and _is_uniform(above))) or is_glued(source_of(above), above):
+        if not (is_mapped(above) or (not shared and is_uniform(above))) or is_glued(source_of(above), above):
             break
         if (context.can_cross and not context.can_cross(above)) or not _means_the_same(context, above, node):
             break

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from exportslim.graph import sizes
 from exportslim.graph.builder import Builder
-from exportslim.graph.families import SPLITS, is_reshape, slice_of
+from exportslim.graph.families import CATS, SPLITS, is_reshape, slice_of
 from exportslim.graph.nodes import (
     arguments,
     dtype_of,
@@ -24,14 +24,12 @@ from exportslim.graph.quantization import is_glued_to_a_user
 from exportslim.graph.spans import Box, Span, box_key, shape_of_box
 from exportslim.passes.context import Context
 
-_CATS = ("cat", "concat", "concatenate")
-
 # A box of a tensor, or a node that is no box of another.
 _Part = tuple[Node, Box | None]
 
 
 def simplify_joins(context: Context) -> None:
-    for node in context.candidates(lambda node: name_of(node) in (*_CATS, "stack", *SPLITS)):
+    for node in context.candidates(lambda node: name_of(node) in (*CATS, "stack", *SPLITS)):
         if name_of(node) not in SPLITS:
             _simplify_cat(context, node)
         elif len(results_of(node)) < len(tensors_of(node)):
@@ -84,7 +82,7 @@ def _simplify_cat(context: Context, node: Node) -> None:
 
 
 def _unnested(context: Context, x: Node, dim: int) -> list[Node]:
-    if name_of(x) in _CATS and len(x.users) == 1 and context.is_free(x) and not context.costs.is_static(x):
+    if name_of(x) in CATS and len(x.users) == 1 and context.is_free(x) and not context.costs.is_static(x):
         inner = list(arguments(x)["tensors"])
         alike = all(dtype_of(part) == dtype_of(x) and rank_of(part) == rank_of(x) for part in inner)
         once = sum(part is x for part in arguments(next(iter(x.users)))["tensors"]) == 1

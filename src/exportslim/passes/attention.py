@@ -1,0 +1,156 @@
+"""Attention as two products and a softmax, with its guard computed on the mask alone.
+
+    attention(q, k, v, mask)    ->    softmax(q / s @ k.mT - penalty(mask)) @ v / divisor(mask)
+
+Decomposed attention tests every score, so that a row with no key gives zeros and not NaN. No backend
+takes that test. Here such a row is left unmasked, and its result is divided by infinity. The penalty
+and the divisor are shared by all layers, and vanish where the mask is constant.
+
+Subtraction and division stand in for addition and multiplication, which a quantizer would annotate: an
+infinite penalty has no scale.
+"""
+
+import math
+
+import torch
+from torch.fx import Node
+
+from exportslim.axes.products import causal_mask
+from exportslim.graph import sizes
+from exportslim.graph.builder import Builder
+from exportslim.graph.families import is_reshape
+from exportslim.graph.nodes import (
+    arguments,
+    bytes_of,
+    dtype_of,
+    is_tensor,
+    name_of,
+    rank_of,
+    shape_of,
+    source_of,
+    value_of,
+)
+from exportslim.graph.spans import Span
+from exportslim.passes.context import Context
+
+aten = torch.ops.aten
+
+
+def open_attention(context: Context) -> None:
+    for node in context.candidates(lambda node: name_of(node) == "scaled_dot_product_attention"):
+        if obstacle := _obstacle(node):
+            context.journal.skipped(node, f"attention keeps its guard: {obstacle}")
+        else:
+            context.replace(node, _opened(context.builder(node), node), "wrote attention without its guard")
+    for node in context.candidates(lambda node: name_of(node) == "where"):
+        if (softmax := _guarded_by(context, node)) and (opened := _unguarded(context, node, softmax)):
+            context.replace(node, opened, "moved the guard of attention onto its mask")
+
+
+def _obstacle(attention: Node) -> str | None:
+    args = arguments(attention)
+    operands = [args[name] for name in ("query", "key", "value")]
+    if dtype_of(attention) != torch.float32:
+        return "its scores could overflow in this dtype"
+    if any(sizes.is_empty(shape_of(x)) for x in operands) or len(set(map(rank_of, operands))) > 1:
+        return "an operand is empty, or broadcasts"
+    if args["is_causal"] and args["attn_mask"] is not None:
+        return "it has two masks"
+    scale = shape_of(args["query"])[-1] if args["scale"] is None else args["scale"]
+    return None if isinstance(scale, int | float) and scale else "its scale is zero or dynamic"
+
+
+def _opened(builder: Builder, attention: Node) -> Node:
+    args, batch = arguments(attention), shape_of(attention)[:-2]
+    query, key, value = (_for_each_head(builder, args[name], batch) for name in ("query", "key", "value"))
+    *_, rows, depth = shape_of(query)
+    divisor = math.sqrt(depth) if args["scale"] is None else 1 / args["scale"]
+    query = builder.call(aten.div.Tensor, query, builder.scalar(divisor, like=query))
+    scores, silencer = builder.matmul(query, builder.transpose(key)), None
+    if args["is_causal"]:  # every row sees the first key
+        visible = causal_mask(builder, Span(0, rows), shape_of(key)[-2], value_of(scores).device)
+        scores = builder.call(aten.sub.Tensor, scores, _infinite_unless(builder, visible, 0, scores))
+    elif args["attn_mask"] is not None:
+        scores, silencer = _masked(builder, scores, args["attn_mask"])
+    mixed = builder.matmul(builder.softmax(scores, -1), value)
+    return builder.call(aten.div.Tensor, mixed, silencer) if silencer else mixed
+
+
+def _for_each_head(builder: Builder, x: Node, batch: sizes.Shape) -> Node:
+    """Broadcast, or repeated for each query head of its group. The pass ``repeats`` then undoes that."""
+    shape = shape_of(x)
+    if batch and not sizes.is_one(shape[-3]) and not sizes.same(shape[-3], batch[-1]):
+        grouped = builder.reshape(x, [*shape[:-2], 1, *shape[-2:]])
+        repeated = builder.expand(grouped, [*shape[:-2], batch[-1] // shape[-3], *shape[-2:]])
+        x = builder.reshape(repeated, [*shape[:-3], batch[-1], *shape[-2:]])
+    return builder.expand(x, [*batch, *shape[-2:]])
+
+
+def _masked(builder: Builder, scores: Node, mask: Node) -> tuple[Node, Node]:
+    """The masked scores, and the divisor that silences each row without a key."""
+    mask = builder.reshape(mask, shape_of(mask) or [1])
+    is_additive = dtype_of(mask).is_floating_point
+    visible = builder.call(aten.ne.Scalar, mask, -math.inf) if is_additive else mask
+    has_key = builder.call(aten.any.dim, visible, -1, True)
+    penalty = (
+        builder.call(aten.neg.default, mask) if is_additive else _infinite_unless(builder, mask, 0, scores)
+    )
+    penalty = builder.call(aten.where.self, has_key, penalty, builder.scalar(0, like=scores))
+    return builder.call(aten.sub.Tensor, scores, penalty), _infinite_unless(builder, has_key, 1, scores)
+
+
+def _infinite_unless(builder: Builder, condition: Node, value: float, like: Node) -> Node:
+    return builder.call(
+        aten.where.self, condition, builder.scalar(value, like), builder.scalar(math.inf, like)
+    )
+
+
+# ---- in a program that is decomposed already
+
+
+def _guarded_by(context: Context, where: Node) -> Node | None:
+    """The softmax in ``where(~any(~(x == -inf), -1), 0, softmax(x, -1))``."""
+    if len(where.args) != 3 or not all(map(is_tensor, where.args)):
+        return None
+    test, zeros, softmax = arguments(where).values()
+    if name_of(softmax) != "_softmax" or not _names_the_last_axis(softmax) or not _is_zeros(context, zeros):
+        return None
+    for name in ("logical_not", "any", "logical_not", "eq"):
+        if name_of(test) != name or (name == "any" and not _names_the_last_axis(test)):
+            return None
+        args, test = arguments(test), source_of(test)
+        if not args.get("keepdim", True) or args.get("other", -math.inf) != -math.inf:
+            return None
+    alike = sizes.same_shape(shape_of(where), shape_of(softmax)) and dtype_of(where) == torch.float32
+    return softmax if alike and test is source_of(softmax) and context.is_free(softmax) else None
+
+
+def _names_the_last_axis(node: Node) -> bool:
+    return arguments(node).get("dim") in (-1, rank_of(source_of(node)) - 1)
+
+
+def _is_zeros(context: Context, x: Node) -> bool:
+    if (constant := context.editor.constant(x)) is not None:
+        return not constant.any()
+    return name_of(x) in ("full", "full_like") and arguments(x)["fill_value"] == 0
+
+
+def _unguarded(context: Context, where: Node, softmax: Node) -> Node | None:
+    """Only a product's scores are taken to be finite."""
+    scores = source_of(softmax)
+    if _is_product(scores):
+        return softmax
+    if name_of(scores) != "add" or arguments(scores)["alpha"] != 1 or not context.is_free(scores):
+        return None
+    product, mask, _ = arguments(scores).values()
+    if not (_is_product(product) and is_tensor(mask) and bytes_of(product) == bytes_of(where)):
+        return None
+    builder = context.builder(where)
+    masked, silencer = _masked(builder, product, mask)
+    return builder.call(aten.div.Tensor, builder.softmax(masked, -1), silencer)
+
+
+def _is_product(x: Node) -> bool:
+    while is_reshape(x):
+        x = source_of(x)
+    return name_of(x) in ("bmm", "mm")

@@ -1,0 +1,150 @@
+"""Leave a shuffle undone, and keep track of where each channel lies instead.
+
+Shuffles, slices and cats along the axis only edit that record. An operator that works on each channel
+alone runs on the channels as they lie. One that sums over the axis does too, and ends the deferral.
+"""
+
+import heapq
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from exportslim.analysis.index_maps import is_mapped
+from exportslim.graph import sizes
+from exportslim.graph.builder import Builder
+from exportslim.graph.families import CATS, SLICES, SPLITS, slice_of
+from exportslim.graph.nodes import arguments, dtype_of, name_of, rank_of, results_of, shape_of
+from exportslim.graph.quantization import is_glued_to_a_user
+from exportslim.graph.spans import Span
+from exportslim.passes.channel_order.gathering import Trial, axis_of, is_plain
+from exportslim.passes.channel_order.shuffles import Shuffle
+from exportslim.passes.context import Context
+
+_MOST_RUNS = 12  # slices in the one cat that brings a reader's channels together
+
+
+class Channel(NamedTuple):
+    tensor: Node
+    position: int
+
+
+class Deferred(NamedTuple):
+    dim: int
+    channels: list[Channel]
+
+
+class Deferral(Trial):
+    def __init__(self, context: Context, shuffles: Mapping[Node, Shuffle]):
+        """``shuffles`` go by the first node of their chains."""
+        super().__init__(context)
+        self._shuffles = shuffles
+        self.deferred: dict[Node, Deferred] = {}
+        self._waiting: list[Node] = []
+        self._met: set[Node] = set()
+        self._joined: dict[tuple[Channel, ...], Node] = {}
+
+    def start_at(self, shuffle: Shuffle) -> None:
+        if shuffle.on_result is None:
+            return
+        dim, order = shuffle.on_result
+        builder = self.builder(shuffle.result)
+        x = builder.reshape(shuffle.without_movement(builder, shuffle.source), shape_of(shuffle.result))
+        self._defer(shuffle.result, dim, [Channel(x, position) for position in order])
+        while self._waiting:  # in the graph's order, so that a node is met after all its operands
+            node = heapq.heappop(self._waiting)
+            dim = next(self.deferred[x].dim for x in node.all_input_nodes if x in self.deferred)
+            if not self._edits_the_record(node, dim):
+                self._run_as_they_lie(node)
+
+    def _defer(self, node: Node, dim: int, channels: list[Channel]) -> None:
+        self.deferred[node] = Deferred(dim, channels)
+        for user in node.users:
+            if user not in self._met and user.op == "call_function" and self.context.is_free(user):
+                self._met.add(user)
+                heapq.heappush(self._waiting, user)
+
+    def _channels(self, x: Node, dim: int) -> list[Channel]:
+        if x in self.deferred and self.deferred[x].dim == dim:
+            return self.deferred[x].channels
+        return [Channel(x, position) for position in range(shape_of(x)[dim])]
+
+    def _edits_the_record(self, node: Node, dim: int) -> bool:
+        if shuffle := self._shuffles.get(node):
+            return self._shuffle(shuffle, dim)
+        results = list(results_of(node).values())
+        if name_of(node) not in CATS | SLICES | SPLITS or any(map(is_glued_to_a_user, results)):
+            return False
+        # Bare integers are quantized codes, whose cat no backend takes.
+        if not all(dtype_of(x).is_floating_point for x in results):
+            return False
+        return self._cat(node, dim) if name_of(node) in CATS else all([self._slice(x, dim) for x in results])
+
+    def _shuffle(self, shuffle: Shuffle, dim: int) -> bool:
+        alike = sizes.same_shape(shape_of(shuffle.source), shape_of(shuffle.result))
+        if not (alike and all(map(is_mapped, shuffle.chain)) and shuffle.on_result):
+            return False
+        if shuffle.on_result[0] == dim:
+            channels = self._channels(shuffle.source, dim)
+            self._defer(shuffle.result, dim, [channels[position] for position in shuffle.on_result[1]])
+        return shuffle.on_result[0] == dim
+
+    def _cat(self, node: Node, dim: int) -> bool:
+        parts = arguments(node)["tensors"]
+        alike = all(dtype_of(x) == dtype_of(node) and rank_of(x) == rank_of(node) for x in parts)
+        if not alike or arguments(node)["dim"] % rank_of(node) != dim:
+            return False
+        if not sizes.is_static(*(shape_of(x)[dim] for x in parts)):
+            return False
+        self._defer(node, dim, [channel for x in parts for channel in self._channels(x, dim)])
+        return True
+
+    def _slice(self, part: Node, dim: int) -> bool:
+        if (found := slice_of(part)) is None or found[0] not in self.deferred:
+            return False
+        (source, box), shape = found, shape_of(part)
+        span, around = box[dim], shape_of(source)
+        around[dim] = span.count
+        if not sizes.is_static(span.start, span.count) or not sizes.same_shape(around, shape):
+            return False
+        self._defer(part, dim, self._channels(source, dim)[span.start : span.last + 1 : span.step])
+        return True
+
+    def _run_as_they_lie(self, node: Node) -> None:
+        site = self.site(node)
+        port = next((port for port in site.inputs if port.node in self.deferred), None) if site else None
+        if site is None or port is None:
+            return
+        dim, channels = self.deferred[port.node]
+        label, result = port.own_labels[dim], site.outputs[0]
+        kept = axis_of(result, label)
+        if label not in site.rule.summed and (kept is None or not is_plain(site, label)):
+            return
+        order = sorted(range(len(channels)), key=channels.__getitem__)
+        if axis_of(port, label) is None or (rebuilt := self.rebuilt(site, label, order)) is None:
+            return
+        if kept is None or order == sorted(order):
+            self.replacements[result.node] = rebuilt
+        else:
+            places = sorted(range(len(order)), key=order.__getitem__)
+            self._defer(result.node, kept, [Channel(rebuilt, place) for place in places])
+
+    def gather(self, x: Node, dim: int, order: Sequence[int], builder: Builder) -> Node | None:
+        if x not in self.deferred or self.deferred[x].dim != dim:
+            return super().gather(x, dim, order, builder)
+        channels = tuple(self.deferred[x].channels[position] for position in order)
+        runs = _runs(channels)
+        if len(runs) > _MOST_RUNS:
+            return None
+        if channels not in self._joined or self._joined[channels] > builder.before:
+            parts = [builder.slice(tensor, dim, span) for tensor, span in runs]
+            self._joined[channels] = builder.cat(parts, dim)
+        return self._joined[channels]
+
+
+def _runs(channels: Sequence[Channel]) -> list[tuple[Node, Span]]:
+    """The stretches of channels that lie side by side."""
+    groups = itertools.groupby(enumerate(channels), lambda item: (item[1].tensor, item[1].position - item[0]))
+    runs = [[channel for _, channel in group] for _, group in groups]
+    return [(run[0].tensor, Span(run[0].position, len(run))) for run in runs]
