@@ -24,4 +24,10 @@ def xnnpack_cost(work: Work) -> float:
     return work.bytes * _PER_BYTE.get(work.kind, _PER_PLAIN_BYTE) + work.arithmetic * per_operation
 
 
-XNNPACK = Target("xnnpack", xnnpack_cost, max_rank=_MAX_RANK, moves_quantized=False)
+XNNPACK = Target(
+    "xnnpack",
+    xnnpack_cost,
+    max_rank=_MAX_RANK,
+    extra_passes=frozenset({"unrolling", "attention"}),
+    moves_quantized=False,
+)

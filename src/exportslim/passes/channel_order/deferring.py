@@ -79,7 +79,9 @@ class Deferral(Trial):
         # Bare integers are quantized codes, whose cat no backend takes.
         if not all(dtype_of(x).is_floating_point for x in results):
             return False
-        return self._cat(node, dim) if name_of(node) in CATS else all([self._slice(x, dim) for x in results])
+        if name_of(node) in CATS:
+            return self._cat(node, dim)
+        return all(self._slice(part, dim) for part in results)
 
     def _shuffle(self, shuffle: Shuffle, dim: int) -> bool:
         alike = sizes.same_shape(shape_of(shuffle.source), shape_of(shuffle.result))
