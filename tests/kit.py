@@ -8,6 +8,7 @@ values, writes, aliases, memory formats, random draws, and other sizes of dynami
 """
 
 import copy
+import functools
 import importlib.util
 from dataclasses import dataclass
 
@@ -67,7 +68,14 @@ def export(model, *inputs, dialect="aten", dynamic=None):
         exir = pytest.importorskip("executorch.exir")
         config = exir.EdgeCompileConfig(_check_ir_validity=False)
         return exir.to_edge(program, compile_config=config).exported_program()
-    return {"aten": lambda: program, "core": program.run_decompositions}[dialect]()
+    assert dialect in ("aten", "core"), dialect
+    return program.run_decompositions(dict(_core_table())) if dialect == "core" else program
+
+
+@functools.cache
+def _core_table():
+    """Making it is half the time that decomposing a small program takes."""
+    return torch.export.default_decompositions().materialize()
 
 
 def calls(program, *names):

@@ -12,6 +12,8 @@ from exportslim.errors import ExportslimError, InputError, PassError, Verificati
 if TYPE_CHECKING:
     from exportslim import passes
     from exportslim.analysis.work import Kind, Work
+    from exportslim.axes import AxisRule, register_rule
+    from exportslim.axes.checking import check_rule
     from exportslim.lowering import Lowered, lower
     from exportslim.pipeline import Result, optimize
     from exportslim.report import Report
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from exportslim.verification import Verification, verify
 
 _HOMES = {
+    "AxisRule": "axes",
     "Kind": "analysis.work",
     "Lowered": "lowering",
     "Report": "report",
@@ -28,13 +31,16 @@ _HOMES = {
     "Verification": "verification",
     "Work": "analysis.work",
     "arm_semantic_key": "targets.arm",
+    "check_rule": "axes.checking",
     "get_target": "targets",
     "lower": "lowering",
     "optimize": "pipeline",
+    "register_rule": "axes",
     "verify": "verification",
 }
 
 __all__ = [
+    "AxisRule",
     "ExportslimError",
     "InputError",
     "Kind",
@@ -47,10 +53,12 @@ __all__ = [
     "VerificationError",
     "Work",
     "arm_semantic_key",
+    "check_rule",
     "get_target",
     "lower",
     "optimize",
     "passes",
+    "register_rule",
     "verify",
 ]
 

@@ -44,6 +44,7 @@ _SILENT_ALIASES = frozenset(
 )
 _READS_POSITIONS = frozenset(
     {"embedding", "index", "index_select", "gather", "scatter", "scatter_add", "index_copy", "index_add"}
+    | {"scatter_reduce", "index_put"}
 )
 _DIVISIONS = frozenset({"div", "floor_divide", "remainder", "fmod", "pow"})
 

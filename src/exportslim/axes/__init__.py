@@ -5,9 +5,8 @@ from typing import Any
 from torch.fx import Node
 
 from exportslim.axes import elementwise, movement, products, quantized, windows
-from exportslim.axes.rule import RULES, AxisRule, Rule, has_elements, registered_rule
+from exportslim.axes.rule import RULES, AxisRule, Rule, has_elements, one_overload, registered_rule
 from exportslim.errors import InputError
-from exportslim.graph import private
 from exportslim.graph.nodes import operator_of
 
 __all__ = [
@@ -38,11 +37,7 @@ def register_rule(operator: Any, rule: Rule) -> None:
     ``rule(node)`` returns an ``AxisRule``, or None for a call that it does not cover. A wrong rule
     gives wrong programs, so test it with ``check_rule``.
     """
-    overload = private.aten_operator(operator)
-    if overload is None:
-        raise InputError(
-            f"{operator!r} is not one overload of an operator. Pass one like torch.ops.my.op.default."
-        )
+    overload = one_overload(operator)
     if not callable(rule):
         raise InputError(
             f"The rule for {operator} is not callable. Pass a function from a node to an AxisRule."

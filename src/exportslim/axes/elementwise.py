@@ -108,6 +108,15 @@ def _batch_norm(node: Node) -> AxisRule | None:
     return AxisRule({"input": axes, **vectors}, [axes], fixed=[0, 1])
 
 
+@rule_for("_native_batch_norm_legit")
+def _each_channel_alone(node: Node) -> AxisRule | None:
+    """The overload without running statistics, which an instance norm decomposes into."""
+    if "running_mean" in arguments(node) or set(results_of(node)) != {0}:
+        return None
+    axes = [None, "channel", *[None] * (rank_of(source_of(node)) - 2)]
+    return AxisRule({"input": axes, "weight": ["channel"], "bias": ["channel"]}, [axes], fixed=["channel"])
+
+
 @rule_for("group_norm", "native_group_norm", "instance_norm")
 def _each_sample_alone(node: Node) -> AxisRule | None:
     args = arguments(node)

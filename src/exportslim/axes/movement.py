@@ -164,8 +164,9 @@ def _within_padding(extent: Size, before: Size, position: int, span: Span) -> Re
     if (overlap := _overlap(span, before, before + extent)) is None:
         return None
     skipped, inside = overlap
-    amounts = {("pad", position): skipped, ("pad", position + 1): span.count - skipped - inside.count}
-    return Reach({("self", None): inside}, dict(amounts.items()))
+    after = span.count - skipped - inside.count
+    amounts: dict[Slot, Size] = {("pad", position): skipped, ("pad", position + 1): after}
+    return Reach({("self", None): inside}, amounts)
 
 
 @rule_for(*(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)))
@@ -181,7 +182,7 @@ def _embedding(node: Node) -> AxisRule:
     return AxisRule({"weight": [None, axes[-1]], "indices": axes[:-1]}, [axes], fixed=axes[-1:])
 
 
-@rule_for("gather", "scatter", "scatter_add", "slice_scatter", "index_copy", "index_add")
+@rule_for("gather", "scatter", "scatter_add", "scatter_reduce", "slice_scatter", "index_copy", "index_add")
 def _indexed_along_one_axis(node: Node) -> AxisRule | None:
     shape, args = shape_of(source_of(node)), arguments(node)
     if not shape:
@@ -214,6 +215,32 @@ def _index(node: Node) -> AxisRule | None:
     axes, dim, picked = range(rank_of(node)), len(skipped), rank_of(index)
     source = [*axes[:dim], None, *axes[dim + picked :]]
     return AxisRule({"self": source, ("indices", dim): axes[dim : dim + picked]}, [axes], fixed=axes)
+
+
+@rule_for("index_put")
+def _index_put(node: Node) -> AxisRule | None:
+    """One vector of positions, on one axis: how a cache is updated."""
+    *skipped, index = arguments(node)["indices"]
+    if any(skipped) or index is None or dtype_of(index).itemsize == 1 or rank_of(index) != 1:
+        return None
+    axes = [None if axis == len(skipped) else axis for axis in range(rank_of(node))]
+    if rank_of(arguments(node)["values"]) > len(axes):
+        return None
+    return AxisRule({"self": axes, "values": axes}, [axes], fixed=axes)
+
+
+@rule_for("diagonal")
+def _diagonal(node: Node) -> AxisRule:
+    paired = named_axes(node, "dim1") + named_axes(node, "dim2")
+    axes = [None if axis in paired else axis for axis in range(rank_of(source_of(node)))]
+    return AxisRule({"self": axes}, [[*(axis for axis in axes if axis is not None), None]], fixed=axes)
+
+
+@rule_for("unfold")
+def _unfold(node: Node) -> AxisRule | None:
+    along = named_axes(node, "dimension")
+    axes = [None if axis in along else axis for axis in range(rank_of(source_of(node)))]
+    return AxisRule({"self": axes}, [[*axes, None]], fixed=axes) if axes else None
 
 
 @rule_for("pixel_shuffle", "pixel_unshuffle")

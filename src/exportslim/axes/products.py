@@ -1,6 +1,7 @@
 """Rules for matrix products and attention."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,6 +51,16 @@ def _product(node: Node) -> AxisRule | None:
     return AxisRule(operands, [result], fixed=_MATRIX_AXES, summed=["inner"], commutes=(left, right))
 
 
+@rule_for("cdist", "_cdist_forward")
+def _distances(node: Node) -> AxisRule | None:
+    """Not the Euclidean one, whose method, and so its error, changes with the number of rows."""
+    if arguments(node)["p"] == 2:
+        return None
+    batch = range(rank_of(node) - 2)
+    operands = {"x1": [*batch, "row", "inner"], "x2": [*batch, "column", "inner"]}
+    return AxisRule(operands, [[*batch, "row", "column"]], fixed=_MATRIX_AXES, summed=["inner"])
+
+
 @rule_for("einsum")
 def _einsum(node: Node) -> AxisRule | None:
     args = arguments(node)
@@ -73,16 +84,16 @@ def _attention(node: Node) -> AxisRule:
         "value": [*batch, "key", "column"],
         "attn_mask": [*batch, "query", "key"],
     }
-    causal = {"query": functools.partial(_causal_rows, node)} if args["is_causal"] else {}
-    fixed = [*batch, "query", "key", "depth", "column"]
-    return AxisRule(
-        operands, [[*batch, "query", "column"]], fixed=fixed, summed=["depth"], windows=dict(causal.items())
-    )
+    result, fixed = [*batch, "query", "column"], [*batch, "query", "key", "depth", "column"]
+    rule = AxisRule(operands, [result], fixed=fixed, summed=["depth"])
+    if args["is_causal"]:
+        return replace(rule, whole=["key"], windows={"query": functools.partial(_causal_rows, node)})
+    return rule
 
 
 def _causal_rows(node: Node, span: Span) -> Reach | None:
     """``is_causal`` counts rows from the first query, so other rows need their mask written out."""
-    args, spans = arguments(node), {("query", None): span}
+    args = arguments(node)
     keys = shape_of(args["key"])[-2]
     if is_tensor(args["attn_mask"]) or not span.is_linear:
         return None
@@ -92,7 +103,7 @@ def _causal_rows(node: Node, span: Span) -> Reach | None:
     elif span.step != 1 or not sizes.same(span.start, 0):
         mask = functools.partial(causal_mask, rows=span, keys=keys, device=value_of(node).device)
         changes = {("is_causal", None): False, ("attn_mask", None): mask}
-    return Reach(dict(spans.items()), changes)
+    return Reach({("query", None): span}, changes)
 
 
 def causal_mask(builder: Builder, rows: Span, keys: Size, device: torch.device) -> Node:

@@ -6,7 +6,9 @@ from typing import Any, TypeAlias
 
 from torch.fx import Node
 
-from exportslim.graph.nodes import Slot, name_of, operator_of, tensors_of
+from exportslim.errors import InputError
+from exportslim.graph import private
+from exportslim.graph.nodes import Slot, name_of, operator_of, results_of, tensors_of
 from exportslim.graph.sizes import is_empty
 from exportslim.graph.spans import Span
 
@@ -81,11 +83,21 @@ def rule_for(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def one_overload(operator: object) -> Any:
+    if (overload := private.aten_operator(operator)) is None:
+        raise InputError(
+            f"{operator!r} is not one overload of an operator. Pass one like torch.ops.my.op.default."
+        )
+    return overload
+
+
 def registered_rule(node: Node) -> Rule | None:
     return RULES.get(operator_of(node)) or RULES.get(name_of(node))
 
 
 def has_elements(node: Node) -> bool:
     """Rules speak of tensors with elements. Empty ones cost nothing, and follow laws of their own."""
-    tensors = [tensor for near in (node, *node.all_input_nodes) for tensor in tensors_of(near)]
+    # Only results that are read count: a batch norm also gives two empty ones.
+    near = (*results_of(node).values(), *node.all_input_nodes)
+    tensors = [tensor for x in near for tensor in tensors_of(x)]
     return bool(tensors_of(node)) and not any(is_empty(tensor.shape) for tensor in tensors)

@@ -118,16 +118,32 @@ def _pooling(node: Node) -> AxisRule | None:
     args, rank = arguments(node), int(name_of(node).removesuffix("_with_indices")[-2])
     kernel = per_axis(args["kernel_size"], rank)
     axes = [*("batch", "channel")[rank + 2 - rank_of(source_of(node)) :], *range(rank)]
-    return AxisRule(
-        {"self": axes}, [axes], fixed=axes, **_sliding(node, "self", kernel, args["stride"] or kernel)
-    )
+    if name_of(node) == "avg_pool3d" and any(args["padding"]):  # its kernel must fit without the padding
+        return AxisRule({"self": axes}, [axes], fixed=axes, whole=range(rank))
+    sliding = _sliding(node, "self", kernel, args["stride"] or kernel)
+    return AxisRule({"self": axes}, [axes], fixed=axes, **sliding)
 
 
-@rule_for(*(f"{kind}_pool{rank}d" for kind in ("adaptive_avg", "_adaptive_avg") for rank in _RANKS))
+@rule_for(*(f"adaptive_avg_pool{rank}d" for rank in _RANKS), "_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 @rule_for("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d")
-@rule_for(*(f"upsample_nearest{rank}d" for rank in _RANKS))
+@rule_for(*(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in _RANKS))
 def _resampling(node: Node) -> AxisRule:
     rank = int(name_of(node)[-2])
     planes = range(rank_of(node) - rank)
     axes = [*planes, *[None] * rank]
     return AxisRule({next(iter(arguments(node))): axes}, [axes], fixed=planes)
+
+
+@rule_for("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
+def _grid_sampler(node: Node) -> AxisRule:
+    points = range(rank_of(node) - 2)
+    result = ["batch", "channel", *points]
+    operands = {"input": ["batch", "channel", *[None] * len(points)], "grid": ["batch", *points, None]}
+    return AxisRule(operands, [result], fixed=result)
+
+
+@rule_for("im2col", "col2im")
+def _patches(node: Node) -> AxisRule | None:
+    ranks = rank_of(source_of(node)), rank_of(node)
+    before, after = (["batch", *[None] * (rank - 1)] for rank in ranks)
+    return AxisRule({"self": before}, [after], fixed=["batch"]) if max(ranks) == 4 else None
