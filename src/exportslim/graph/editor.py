@@ -48,6 +48,7 @@ class Editor:
         self.focus: Node | None = None  # the node in hand, to name if a pass fails
         self.stale: set[Node] = set()  # nodes whose operands' strides changed under them
         self.erased: set[Node] = set()
+        self.stands_for: dict[Node, Node] = {}  # the last node that each took the place of
         self._program = program
         self._callers: dict[Graph, Flow] = {}
         self._symbols: dict[Graph, Symbols] = {}
@@ -166,6 +167,7 @@ class Editor:
         if _strides(value_of(old)) != _strides(value_of(new)):
             self.stale.update(old.users)
         self._touched.update(old.users, [old])
+        self.stands_for[new] = old
         old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
 
     def rewire(self, use: Use, new: Node) -> None:
@@ -173,6 +175,7 @@ class Editor:
             if _strides(value_of(use.value)) != _strides(value_of(new)):
                 self.stale.add(use.user)
             self._touched.add(use.user)
+            self.stands_for[new] = use.value
             use.assign(new)
 
     def erase(self, node: Node) -> None:

@@ -219,9 +219,8 @@ class Settling:
     def _copy(self, use: Use, like: torch.Tensor | None, reason: str) -> None:
         """Put a copy on an edge: one that lies like ``like``, or else a contiguous one."""
         x = use.value
-        builder = self.context.builder(
-            use.user, x if x.op == "call_function" or use.user.op == "output" else None
-        )
+        origin = x if x.op == "call_function" else self.editor.stands_for.get(x)
+        builder = self.context.builder(use.user, origin)
         order = list(range(rank_of(x)))
         if like is not None:
             wanted = iter(strides.memory_order(like))

@@ -1,0 +1,191 @@
+"""What ``optimize`` promises, checked on one program."""
+
+import io
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch._export.verifier import SpecViolationError
+from torch.fx import GraphModule
+
+import exportslim
+from exportslim.analysis.aliases import written_state
+from exportslim.analysis.costs import Costs
+from exportslim.graph.copying import same_structure
+from exportslim.graph.editor import Editor
+from tests.fuzz.metadata import nodes_without_provenance, untrue_values
+from tests.fuzz.on_runtime import check_on_runtime
+from tests.fuzz.running import HAS_EXECUTORCH, Case, observe
+
+# What torch raises for a program that it cannot export, decompose, save or run.
+TORCH_ERRORS = (RuntimeError, AssertionError, ValueError, IndexError, KeyError, TypeError, SpecViolationError)
+_TOLERANCE = 2e-3  # rounded values are at most 64, and a wrong element is off by about a quarter
+
+
+@dataclass
+class Outcome:
+    case: Case
+    passes: set  # those that rewrote the program
+    followed_up: bool
+
+
+class Refused(Exception):
+    """Torch cannot export or run the program, so it tests nothing."""
+
+
+@torch.no_grad()
+def check(text):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return _check(Case(text))
+
+
+def _check(case):
+    try:
+        program = case.export()
+        expected = [observe(program, case.inputs(call)) for call in case.calls]
+    except TORCH_ERRORS as error:
+        raise Refused(error) from error
+    before = _fingerprint(program)
+    result = exportslim.optimize(program, case.target)
+    slim = result.program
+    assert _fingerprint(program) == before, "the caller's program changed, or gained a guard"
+    slim.validate()
+    _same_behaviour(case, expected, slim)
+    _same_interface(program, slim)
+    _true_metadata(program, slim)
+    if not _writes_in_place(program):
+        costs = [Costs(Editor(each), result.target.cost).total() for each in (program, slim)]
+        assert costs[1] <= costs[0] * (1 + 1e-9), f"the cost rose from {costs[0]} to {costs[1]}"
+    if not same_structure(program.graph_module, slim.graph_module):
+        again = exportslim.optimize(slim, case.target)
+        assert same_structure(slim.graph_module, again.program.graph_module), (
+            f"a second optimize changed it, by {sorted({note.pass_name for note in again.report.changes})}"
+        )
+    followed_up = bool(case.follow_up) and _FOLLOW_UPS[case.follow_up](case, expected, program, slim)
+    return Outcome(case, {note.pass_name for note in result.report.changes}, followed_up)
+
+
+def _graphs(program):
+    return [module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule)]
+
+
+def _writes_in_place(program):
+    """Such a program is priced in its functional form, which is how it is lowered."""
+    schemas = [getattr(node.target, "_schema", None) for graph in _graphs(program) for node in graph.nodes]
+    return any(schema and schema.is_mutable for schema in schemas)
+
+
+def _fingerprint(program):
+    nodes = [node for graph in _graphs(program) for node in graph.nodes]
+    fakes = [x for node in nodes if isinstance(x := node.meta.get("val"), torch.Tensor)]
+    environments = {x.fake_mode.shape_env for x in fakes if hasattr(x, "fake_mode")} - {None}
+    return (
+        [(node.format_node(), {key: id(value) for key, value in node.meta.items()}) for node in nodes],
+        {name: x.tolist() for name, x in {**program.state_dict, **program.constants}.items()},
+        str(program.graph_signature),
+        [(dict(each.replacements), dict(each.var_to_range)) for each in environments],
+    )
+
+
+def _same_behaviour(case, expected, program, with_memory=True):
+    for call, before in zip(case.calls, expected, strict=True):
+        after = observe(program, case.inputs(call))
+        for index, (old, new, exact) in enumerate(
+            zip(before.outputs, after.outputs, case.exact, strict=True)
+        ):
+            same_values(old, new, exact, f"output {index} of call {call}")
+            if with_memory:
+                assert _formats(old) <= _formats(new), f"output {index} lost its memory format"
+                assert _sharers(after, index) <= _sharers(before, index), f"output {index} is a new alias"
+        for name, old in (before.inputs | before.state).items():
+            same_values(old, (after.inputs | after.state).get(name, old), True, f"{name} after call {call}")
+
+
+def same_values(old, new, exact, what):
+    tolerance = 0 if exact else _TOLERANCE
+    torch.testing.assert_close(new, old, rtol=0, atol=tolerance, msg=lambda text: f"{what} differs: {text}")
+
+
+def _formats(x):
+    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    return {each for each in formats if x.is_contiguous(memory_format=each)}
+
+
+def _sharers(seen, index):
+    """State counts as one, since folding renames it."""
+    others = [
+        *seen.inputs.items(),
+        *(("state", x) for x in seen.state.values()),
+        *enumerate(seen.outputs[:index]),
+    ]
+    x = seen.outputs[index]
+    return {name for name, other in others if x.numel() and x.untyped_storage() is other.untyped_storage()}
+
+
+def _same_interface(program, slim):
+    assert slim.call_spec == program.call_spec
+    assert slim.graph_signature.user_inputs == program.graph_signature.user_inputs
+    assert set(slim.range_constraints.values()) >= {
+        bounds for symbol, bounds in program.range_constraints.items() if str(symbol).startswith("s")
+    }
+    assert (slim.dialect == "EDGE") == (program.dialect == "EDGE")
+    written = written_state(program)
+    for name, tensor in slim.state_dict.items():
+        shared = tensor.untyped_storage() is program.state_dict[name].untyped_storage()
+        assert shared == (name not in written), f"{name} should be shared if and only if it is only read"
+
+
+def _true_metadata(program, slim):
+    """Export's own records are not always what a trace gives. Those are not ours to answer for."""
+    if untrue := untrue_values(slim):
+        assert untrue_values(program), f"untrue metadata: {untrue}"
+    if missing := nodes_without_provenance(slim):
+        assert nodes_without_provenance(program), f"no module stack on {missing}"
+
+
+# ---- slower checks, of which a program gets at most one. Each says whether it applied.
+
+
+def _repeats(case, expected, program, slim):
+    twin = exportslim.optimize(program, case.target).program
+    assert list(map(str, _graphs(twin))) == list(map(str, _graphs(slim))), "two runs gave two programs"
+    exportslim.verify(program, slim)
+    return True
+
+
+def _survives(transform):
+    def follow_up(case, expected, program, slim):
+        try:
+            expected = [
+                observe(moved, case.inputs(call)) for moved in [transform(program)] for call in case.calls
+            ]
+        except TORCH_ERRORS:
+            return False
+        _same_behaviour(case, expected, transform(slim), with_memory=False)
+        return True
+
+    return follow_up
+
+
+def _saved(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    return torch.export.load(file)
+
+
+def _lowers(case, expected, program, slim):
+    return HAS_EXECUTORCH and case.dialect != "edge" and check_on_runtime(case, expected, program)
+
+
+def _outside_edge(follow_up):
+    return lambda case, *rest: case.dialect != "edge" and follow_up(case, *rest)
+
+
+_FOLLOW_UPS = {
+    "repeat": _repeats,
+    "save": _outside_edge(_survives(_saved)),
+    "decompose": _outside_edge(_survives(lambda program: program.run_decompositions())),
+    "lower": _lowers,
+}

@@ -1,0 +1,252 @@
+"""Writing a program line by line. Each line runs as it is written, so the next knows its shapes."""
+
+import contextlib
+import itertools
+import math
+import re
+from dataclasses import dataclass, field
+
+import torch
+from hypothesis import strategies as st
+
+from tests.fuzz.vocabulary import SIZES, namespace
+
+_NAME = re.compile(r"\b[xwv]\d+\b")
+_EXTENTS = (2, 3, 4, 1, 6, 4, 2, 8, 5, 6)
+_MOST_ELEMENTS, _HIGHEST_RANK = 6000, 6
+# Multiples of the grid up to the bound leave float32 bits to spare, so no sum of them rounds.
+_GRID, _LARGEST_EXACT, _LARGEST_ROUNDED = 1024, 256, 64
+
+
+class Misfit(Exception):
+    """The step does not suit the values at hand. What it wrote so far stays."""
+
+
+def require(condition):
+    if not condition:
+        raise Misfit
+
+
+@dataclass(frozen=True, repr=False)
+class Dynamic:
+    """A size that differs between calls. It prints as the code that reads it."""
+
+    sizes: tuple
+    text: str = field(compare=False)
+
+    def __repr__(self):
+        return self.text
+
+
+_SYMBOLS = [Dynamic(tuple(eval(text, {}, sizes) for sizes in SIZES), text) for text in ("n", "k", "2 * n")]
+
+
+def is_static(*sizes):
+    return all(isinstance(size, int) for size in sizes)
+
+
+def least(size):
+    return size if is_static(size) else min(size.sizes)
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A variable of the program. It prints as its name."""
+
+    name: str
+    tensors: list  # one for each call
+    exact: bool  # no legal rewrite changes a bit of it
+    writable: bool
+
+    def __post_init__(self):
+        by_axis = enumerate(zip(*(tensor.shape for tensor in self.tensors), strict=True))
+        self.shape = [s[0] if len(set(s)) == 1 else Dynamic(s, f"{self.name}.shape[{d}]") for d, s in by_axis]
+        self.rank, self.dtype = len(self.shape), self.tensors[0].dtype
+
+    def __repr__(self):
+        return self.name
+
+    def shares_memory_with(self, other):
+        return self.tensors[0].untyped_storage() is other.tensors[0].untyped_storage()
+
+
+class Writer:
+    def __init__(self, draw):
+        self.draw = draw
+        self.is_dynamic, self.has_empties = self.chance(5), self.chance(12)
+        self.calls = [namespace() for _ in SIZES[: 3 if self.is_dynamic else 2]]
+        self.inputs, self.state, self.dynamic_axes = {}, {}, {}
+        self.lines, self.values, self.depth = [], [], 0
+        self.known, self.read = {}, set()
+        self._numbers = itertools.count()
+
+    # ---- choices, each of which shrinks toward its first option
+
+    def number(self, low, high):
+        return self.draw(st.integers(low, high))
+
+    def pick(self, options):
+        options = list(options)
+        require(options)
+        return options[self.number(0, len(options) - 1)]
+
+    def chance(self, one_in):
+        return self.number(1, one_in) == one_in
+
+    def order(self, rank):
+        left = list(range(rank))
+        return [left.pop(self.number(0, len(left) - 1)) for _ in range(rank)]
+
+    def extent(self):
+        if self.is_dynamic and self.chance(3):
+            return self.pick(_SYMBOLS)
+        return 0 if self.has_empties and self.chance(6) else self.pick(_EXTENTS)
+
+    def axis(self, x, wanted=lambda size: True):
+        """Counted from either end."""
+        dim = self.pick(dim for dim, size in enumerate(x.shape) if wanted(size))
+        return dim - x.rank if self.chance(3) else dim
+
+    # ---- values to work on
+
+    def value(self, wanted=lambda x: True):
+        """Mostly the latest that suits, so that programs are deep as well as wide."""
+        suitable = [x for x in reversed(self.values) if wanted(x)]
+        return self.pick(suitable if self.chance(4) else suitable[:1])
+
+    def floats(self, rank=None):
+        x = self.value()
+        if x.dtype != torch.float32:
+            x = self.let(f"{x}.float()")
+        if rank is None or x.rank == rank:
+            return x
+        if x.rank > rank:
+            dim = self.number(0, rank - 1)
+            return self.let(f"{x}.flatten({dim}, {dim + x.rank - rank})")
+        return self.let(f"{x}[{'None, ' * (rank - x.rank)}]")
+
+    def operand(self, shape, dtype=torch.float32):
+        """A value of this shape: an old one, permuted if need be, or else a new one."""
+        shape = list(shape)
+        alike = [
+            x for x in reversed(self.values) if x.dtype == dtype and _order_onto(x.shape, shape) is not None
+        ]
+        if alike and not self.chance(3):
+            x = self.pick(alike)
+        else:
+            lying = [shape[dim] for dim in self.order(len(shape))] if self.chance(2) else shape
+            x = (
+                self.weight(lying, dtype)
+                if is_static(*shape) and self.chance(3)
+                else self.input(lying, dtype)
+            )
+        return x if x.shape == shape else self.let(f"{x}.permute({_order_onto(x.shape, shape)})")
+
+    def broadcasting(self, shape):
+        """A shape that broadcasts to this one."""
+        if not self.chance(2):
+            return shape
+        return [1 if self.chance(3) else size for size in shape[self.number(0, len(shape)) :]]
+
+    def input(self, shape, dtype=torch.float32, suffix=""):
+        require(all(is_static(size) or size in _SYMBOLS for size in shape))
+        require(math.prod(map(least, shape)) <= _MOST_ELEMENTS)
+        shape = [size if is_static(size) else _SYMBOLS[_SYMBOLS.index(size)] for size in shape]
+        name = self.name("x")
+        text = self.inputs[name] = f"data(seed + {name[1:]}, {shape}, {dtype}){suffix}"
+        self.dynamic_axes[name] = {dim: size for dim, size in enumerate(shape) if not is_static(size)}
+        scopes = [{"seed": 100 * index, **sizes} for index, sizes in enumerate(SIZES)]
+        return self.bind(
+            name, [eval(text, call, scope) for call, scope in zip(self.calls, scopes, strict=False)]
+        )
+
+    def weight(self, shape, dtype=torch.float32):
+        require(is_static(*shape) and math.prod(shape) <= _MOST_ELEMENTS)
+        return self.stored(f"weight({next(self._numbers)}, {list(shape)}, {dtype})")
+
+    def stored(self, text, writable=False):
+        """A parameter, or else a buffer."""
+        name = self.name("w")
+        self.state[name] = text
+        return self.bind(name, self.evaluate(text), writable=writable)
+
+    # ---- writing
+
+    def name(self, prefix):
+        return f"{prefix}{next(self._numbers)}"
+
+    def bind(self, name, tensors, exact=True, writable=True):
+        for call, tensor in zip(self.calls, tensors, strict=True):
+            call[name] = tensor
+        self.known[name] = Value(name, tensors, exact, writable)
+        return self.known[name]
+
+    def evaluate(self, text):
+        try:
+            return [eval(text, call) for call in self.calls]
+        except (RuntimeError, IndexError, ValueError, AssertionError) as refusal:  # torch is the judge
+            raise Misfit from refusal
+
+    def let(self, text, rounds=False):
+        """A new variable. ``rounds`` says that even exact operands may give a rounded result."""
+        return self._assign(text, [[tensor] for tensor in self.evaluate(text)], rounds, "")[0]
+
+    def unpack(self, text, rounds=False):
+        return self._assign(text, self.evaluate(text), rounds, ",")
+
+    def do(self, text):
+        self.evaluate(text)
+        self.lines.append(text)
+
+    def mentioned(self, text):
+        return [self.known[name] for name in dict.fromkeys(_NAME.findall(text))]
+
+    def _assign(self, text, results, rounds, comma):
+        require(len(set(map(len, results))) == 1 and results[0])
+        operands, made = self.mentioned(text), []
+        for tensors in zip(*results, strict=True):
+            require(len({tensor.dim() for tensor in tensors}) == 1)
+            exact = not rounds and all(x.exact for x in operands) and all(map(_is_on_the_grid, tensors))
+            require(all(_is_tame(tensor, exact) for tensor in tensors))
+            new = self.bind(self.name("v"), list(tensors), exact)
+            # Export would specialize a dynamic size that can be 0 or 1.
+            require(all(is_static(size) or least(size) > 1 for size in new.shape))
+            viewed = [x for x in operands if new.shares_memory_with(x)]
+            new.writable = all(x.writable for x in viewed) and 0 not in tensors[0].stride()
+            made.append(new)
+        self.lines.append(f"{', '.join(map(str, made))}{comma} = {text}")
+        self.values += made
+        self.read.update(operands)
+        return made
+
+    @contextlib.contextmanager
+    def body(self, parameters):
+        """Lines go to the list that this gives, and see the parameters as the latest values."""
+        outer = self.lines, self.values
+        self.lines, self.values, self.depth = [], self.values + parameters, self.depth + 1
+        try:
+            yield self.lines
+        finally:
+            (self.lines, self.values), self.depth = outer, self.depth - 1
+
+
+def _order_onto(shape, wanted):
+    left = dict(enumerate(shape))
+    order = []
+    for size in wanted:
+        order.append(next((dim for dim in left if left[dim] == size), None))
+        left.pop(order[-1], None)
+    return None if left or None in order else order
+
+
+def _is_on_the_grid(tensor):
+    return not tensor.is_floating_point() or not (tensor.double() * _GRID).frac().any()
+
+
+def _is_tame(tensor, exact):
+    """Rounding must stay small: it may reach neither a large value nor a coarse dtype."""
+    if tensor.numel() > _MOST_ELEMENTS or tensor.dim() > _HIGHEST_RANK:
+        return False
+    is_fine = tensor.dtype in (torch.float32, torch.float64)
+    bound = _LARGEST_EXACT if exact else _LARGEST_ROUNDED
+    return (exact or is_fine) and bool((tensor.double().abs() <= bound).all())
