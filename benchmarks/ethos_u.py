@@ -1,4 +1,4 @@
-"""Arm's own flow from a float program to Vela's estimate, with nothing of exportslim's in it."""
+"""Arm's own flow from a float program to Vela's estimate, with no pass of exportslim's in it."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+from exportslim.graph.editor import Editor
 from exportslim.lowering.arm.vela import Estimate, output_logged, read_estimate
 from exportslim.lowering.facts import delegates_of
 
@@ -22,10 +23,11 @@ def quantize(program: ExportedProgram, target: str) -> ExportedProgram:
     return torch.export.export(convert_pt2e(observed), inputs)
 
 
-def stock_estimate(quantized: ExportedProgram, target: str, folder: Path) -> Estimate | None:
-    """None unless the program is one partition. Vela's input and output stay in ``folder``."""
+def stock_estimate(quantized: ExportedProgram, target: str, folder: Path) -> tuple[Estimate | None, int]:
+    """With the number of partitions. Vela's input and output stay in ``folder``, for the last of them."""
     spec = EthosUCompileSpec(target).dump_intermediate_artifacts_to(str(folder))
+    copy = Editor(quantized).finish_program()  # which ExecuTorch edits
     config = EdgeCompileConfig(_check_ir_validity=False)
     with output_logged():
-        edge = to_edge_transform_and_lower(quantized, partitioner=[EthosUPartitioner(spec)], compile_config=config)
-    return read_estimate(folder) if len(delegates_of(edge)) == 1 else None
+        edge = to_edge_transform_and_lower(copy, partitioner=[EthosUPartitioner(spec)], compile_config=config)
+    return read_estimate(folder), len(delegates_of(edge))

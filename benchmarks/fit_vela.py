@@ -25,6 +25,7 @@ from exportslim.lowering.arm.vela import output_logged, read_estimate
 from exportslim.targets.arm import Terms, terms_of
 
 _FAMILIES = {"ethos-u55": (32, 64, 128, 256), "ethos-u85": (128, 256, 512, 1024, 2048)}
+_BOUND = 9  # on the logarithm of a rate; one that sinks to it counts as zero
 _PERMUTES = {
     (64, 128): [(1, 0)],
     (2304, 3): [(1, 0)],
@@ -91,7 +92,8 @@ def _cycles(program: ExportedProgram, targets: list[str]) -> dict[str, int]:
     """The NPUs of one family take the same TOSA, so only Vela runs for each."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        if not stock_estimate(quantize(program, targets[0]), targets[0], folder):
+        _, partitions = stock_estimate(quantize(program, targets[0]), targets[0], folder)
+        if partitions != 1:
             return {}
         cycles = {}
         for target in targets:
@@ -109,7 +111,8 @@ def _fit(terms: np.ndarray, cycles: np.ndarray) -> np.ndarray:
     def error(logarithms: np.ndarray) -> float:
         return float(np.square(np.log(terms @ np.exp(logarithms) / cycles)).sum())
 
-    return np.exp(minimize(error, np.zeros(terms.shape[1]), bounds=[(-9, 9)] * terms.shape[1]).x)
+    logarithms = minimize(error, np.zeros(terms.shape[1]), bounds=[(-_BOUND, _BOUND)] * terms.shape[1]).x
+    return np.where(logarithms > -_BOUND, np.exp(logarithms), 0)
 
 
 def main() -> None:
@@ -125,7 +128,7 @@ def main() -> None:
         rates = _fit(terms, cycles)
         misses = np.exp(np.abs(np.log(terms @ rates / cycles)))
         print(f'    "{target}": Terms({", ".join(f"{rate:.2g}" for rate in rates)}),', end="  # ")
-        print(f"{len(rows)} samples; off by {statistics.median(misses):.2f}x at the median, {max(misses):.1f}x at most")
+        print(f"{len(rows)} samples; median miss {statistics.median(misses):.2f}x, worst {max(misses):.1f}x")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, Par
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
+from exportslim.analysis.provenance import propagate_input_spec
 from exportslim.graph import sizes
 from exportslim.graph.control_flow import flows_in
 from exportslim.graph.editor import Editor
@@ -68,6 +69,7 @@ def takes_control_flow(partitioners: Sequence[Partitioner], program: ExportedPro
 
 
 def _partition(partitioner: Partitioner, program: ExportedProgram) -> PartitionResult:
+    propagate_input_spec(program)
     return partitioner(program)
 
 

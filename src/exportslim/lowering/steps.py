@@ -41,7 +41,9 @@ def lower_request(request: Request, disable: Collection[str]) -> Lowered:
     kept = {name: Editor(edge.exported_program(name)).finish_program() for name in programs}
     emitted, buffer = _emit(request, edge, has_bodies=any(method.calls for method in methods))
 
-    found = LoweringFacts(partitions, undelegated, facts.planned_bytes(emitted.executorch_program), len(buffer))
+    found = LoweringFacts(
+        partitions, undelegated, facts.planned_bytes(emitted.executorch_program), len(buffer)
+    )
     if estimate:
         found = replace(found, npu_cycles=estimate.cycles, npu_sram_bytes=estimate.sram_bytes)
     report = join_reports(reports, found)
@@ -60,7 +62,11 @@ def _cut_into_pieces(request: Request, programs: dict[str, ExportedProgram]) -> 
 
 
 def _delegate(
-    request: Request, methods: list[Piece], optimizer: Optimizer, reports: dict[str, list[Report]], vela: VelaWatch
+    request: Request,
+    methods: list[Piece],
+    optimizer: Optimizer,
+    reports: dict[str, list[Report]],
+    vela: VelaWatch,
 ) -> EdgeProgramManager:
     """Take every piece to the edge dialect and through its method's partitioners, and join them again."""
     programs, passes, partitioners = {}, {}, {}
@@ -81,7 +87,9 @@ def _delegate(
     return EdgeProgramManager(whole, request.constant_methods, edge.compile_config)
 
 
-def _emit(request: Request, edge: EdgeProgramManager, has_bodies: bool) -> tuple[ExecutorchProgramManager, bytes]:
+def _emit(
+    request: Request, edge: EdgeProgramManager, has_bodies: bool
+) -> tuple[ExecutorchProgramManager, bytes]:
     config = request.backend_config
     if not has_bodies:
         emitted = edge.to_executorch(config)

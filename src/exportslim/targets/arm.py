@@ -31,8 +31,15 @@ class Terms(NamedTuple):
 
 
 _RATES = {
-    "ethos-u55-128": Terms(1, 8, 0.3, 2, 2, 1, 0.01, 1),
-    "ethos-u85-256": Terms(1, 8, 0.3, 2, 2, 1, 0.01, 1),
+    "ethos-u55-32": Terms(2.1, 2.6, 0.37, 4.2, 0, 6.4, 0.019, 0.97),
+    "ethos-u55-64": Terms(2.1, 14, 0.38, 3.4, 0, 4, 0.012, 0.32),
+    "ethos-u55-128": Terms(1.1, 7.3, 0.37, 3.4, 0, 2.5, 0.0096, 0.047),
+    "ethos-u55-256": Terms(0.61, 3.7, 0.37, 3.4, 0, 1.8, 0.0077, 0),
+    "ethos-u85-128": Terms(1.1, 15, 0.86, 0.26, 26, 0.65, 0.0032, 0.62),
+    "ethos-u85-256": Terms(0.55, 7.7, 0.58, 0.13, 15, 0.34, 0.0018, 0.34),
+    "ethos-u85-512": Terms(0.3, 3.9, 0.68, 0.015, 8.4, 0.25, 0.00096, 0.21),
+    "ethos-u85-1024": Terms(0.24, 2, 0.47, 0, 5.4, 0.23, 0.00078, 0.14),
+    "ethos-u85-2048": Terms(0.21, 1.1, 0.44, 0, 4, 0.22, 0.00067, 0.15),
 }
 
 
@@ -57,9 +64,14 @@ def _permute_terms(work: Work) -> Terms:
     runs = [[source for _, source in run] for _, run in in_order]
     if len(runs) < 2:
         return Terms(copied=work.elements)
-    moved = work.elements * max(1, len(runs) - 2)
     read, written = (math.prod(sizes[source] for source in run) for run in (max(runs), runs[-1]))
-    return Terms(permuted=moved, rows_read=moved / read, rows_written=moved / written)
+    further = max(0, len(runs) - 3)
+    between = further * work.elements / min(read, written)  # steps between may have the shorter rows
+    return Terms(
+        permuted=(1 + further) * work.elements,
+        rows_read=work.elements / read + between,
+        rows_written=work.elements / written + between,
+    )
 
 
 def _cycles(rates: Terms, work: Work) -> float:

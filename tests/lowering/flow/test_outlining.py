@@ -7,14 +7,8 @@ from torch._higher_order_ops.scan import scan
 from torch.nn import functional
 
 import exportslim
-from tests.lowering.running import (
-    Model,
-    assert_runs_like,
-    both_signs,
-    export,
-    lower_and_check,
-    undelegated,
-)
+from tests.kit import Model, export
+from tests.lowering.running import assert_runs_like, both_signs, lower_and_check, undelegated
 
 pytest.importorskip("executorch")
 
@@ -87,7 +81,7 @@ def test_a_branch_sees_what_another_method_wrote():
     config = ExecutorchBackendConfig(
         memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True), emit_mutable_buffer_names=True
     )
-    methods = {"read": export(read, (x,)), "write": export(write, (x,))}
+    methods = {"read": export(read, x), "write": export(write, x)}
     program = get_runtime().load_program(exportslim.lower(methods, backend_config=config).buffer)
     program.load_method("write").execute([x])
     torch.testing.assert_close(program.load_method("read").execute([x])[0], functional.linear(x, x * 2))
@@ -103,7 +97,7 @@ def test_a_quantized_body_is_delegated_with_its_integer_weights():
     weight = lambda m: ops.dequantize_per_tensor(m.w, 0.001, 0, -127, 127, torch.int8)
     body = lambda m, x: branch(x, lambda v: rounded(functional.linear(rounded(v), weight(m))), torch.sin)
     model, calls = Model(body, w=torch.randint(-127, 127, (128, 128), dtype=torch.int8)), both_signs(2, 128)
-    lowered = exportslim.lower(export(model, calls[0]))
+    lowered = exportslim.lower(export(model, *calls[0]))
     assert_runs_like(model, lowered.buffer, calls, tolerance=0.11)
     assert not {name for name in undelegated(lowered) if name in MATMULS or "quantize" in name}
     assert len(lowered.buffer) < 1.5 * model.w.nbytes

@@ -7,7 +7,8 @@ from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan
 from torch.export import Dim
 
-from tests.lowering.running import Model, both_signs, lower_and_check
+from tests.kit import Model
+from tests.lowering.running import both_signs, lower_and_check
 
 pytest.importorskip("executorch")
 
@@ -52,13 +53,13 @@ def test_map_takes_and_returns_several_tensors():
 def test_a_scan_may_have_a_dynamic_length():
     body = lambda m, x: scan(lambda h, row: (m.fc(h + row), h * 2), torch.zeros(1, 4), x[:, None])
     calls = [(torch.randn(length, 4),) for length in (3, 9, 2)]
-    lower_and_check(Model(body, fc=nn.Linear(4, 4)), calls, dynamic_shapes=(({0: Dim("n", max=16)},),))
+    lower_and_check(Model(body, fc=nn.Linear(4, 4)), calls, dynamic=[{0: Dim("n", max=16)}])
 
 
 def test_carries_and_rows_may_have_a_dynamic_size():
     body = lambda m, x: scan(lambda h, row: (m.fc(h + row), h * 2), x[0].clone(), x)
     calls = [(torch.randn(3, batch, 4),) for batch in (5, 8, 2)]
-    lower_and_check(Model(body, fc=nn.Linear(4, 4)), calls, dynamic_shapes=(({1: Dim("n", max=8)},),))
+    lower_and_check(Model(body, fc=nn.Linear(4, 4)), calls, dynamic=[{1: Dim("n", max=8)}])
 
 
 def test_a_size_may_choose_the_branch():
@@ -67,8 +68,8 @@ def test_a_size_may_choose_the_branch():
         return torch.cond(rows > 4, lambda v: m.fc(v).view(rows * 2, 2), lambda v: v.view(-1, 2) * 2, (x,))
 
     calls = [(torch.randn(rows, 4),) for rows in (3, 7, 2)]
-    shapes = (({0: Dim("n", min=2, max=9)},),)
-    lower_and_check(Model(body, fc=nn.Linear(4, 4)), calls, dynamic_shapes=shapes)
+    shapes = [{0: Dim("n", min=2, max=9)}]
+    lower_and_check(Model(body, fc=nn.Linear(4, 4)), calls, dynamic=shapes)
 
 
 def test_branches_may_return_different_sizes():

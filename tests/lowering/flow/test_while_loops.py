@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -5,7 +8,8 @@ from torch._higher_order_ops.while_loop import while_loop
 from torch.export import Dim
 
 from exportslim import InputError
-from tests.lowering.running import Model, lower_and_check, undelegated
+from tests.kit import Model
+from tests.lowering.running import lower_and_check, undelegated
 
 schema = pytest.importorskip("executorch.exir.schema")
 
@@ -63,8 +67,8 @@ def test_a_python_int_may_count_the_trips():
 
 def test_a_carry_may_have_a_dynamic_size():
     calls = [(torch.randn(rows, 4), torch.tensor(count)) for rows, count in ((3, 2), (7, 0), (2, 3))]
-    shapes = (({0: Dim("rows", max=8)}, None),)
-    lower_and_check(Model(repeat_layer, fc=nn.Linear(4, 4)), calls, dynamic_shapes=shapes)
+    shapes = [{0: Dim("rows", max=8)}, None]
+    lower_and_check(Model(repeat_layer, fc=nn.Linear(4, 4)), calls, dynamic=shapes)
 
 
 def test_a_loop_that_was_emitted_in_an_unknown_way_is_refused():
@@ -76,3 +80,11 @@ def test_a_loop_that_was_emitted_in_an_unknown_way_is_refused():
     plan = schema.ExecutionPlan("forward", None, [], [], [], [chain], operators, [], [])
     with pytest.raises(InputError, match="while_loop cannot be lowered"):
         close_loops(plan)
+
+
+def test_the_example_decodes_until_the_end_token(tmp_path, capsys):
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "greedy_decoder.py"))
+    example["main"](str(tmp_path / "decoder.pte"))
+    texts = [line.partition(" -> ")[2] for line in capsys.readouterr().out.splitlines() if " -> " in line]
+    assert texts[0] == "[]"
+    assert len({text.count(",") for text in texts}) > 2

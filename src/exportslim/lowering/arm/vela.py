@@ -67,18 +67,17 @@ class VelaWatch(contextlib.ExitStack):
 
 @contextlib.contextmanager
 def output_logged() -> Iterator[None]:
-    """Send standard output to the log. Vela prints from native code, so the descriptor itself moves."""
+    """Send standard output to the log. Vela prints from native code too, so the descriptor also moves."""
     sys.stdout.flush()
     level, saved = logging.ERROR, os.dup(_STANDARD_OUTPUT)
-    with tempfile.TemporaryFile() as printed:
+    with tempfile.TemporaryFile("w+", errors="replace") as printed, contextlib.redirect_stdout(printed):
         os.dup2(printed.fileno(), _STANDARD_OUTPUT)
         try:
             yield
             level = logging.INFO
         finally:
-            sys.stdout.flush()
             os.dup2(saved, _STANDARD_OUTPUT)
             os.close(saved)
             printed.seek(0)
-            if text := printed.read().decode(errors="replace").strip():
+            if text := printed.read().strip():
                 logging.getLogger(__name__).log(level, text)

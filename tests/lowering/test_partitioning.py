@@ -1,0 +1,43 @@
+import pytest
+import torch
+from torch import nn
+from torch.export.graph_signature import InputKind
+
+from exportslim.graph.nodes import name_of, placeholders
+from tests.kit import Model, randn
+from tests.lowering.running import both_signs, lower_and_check
+
+interface = pytest.importorskip("executorch.exir.backend.partitioner")
+
+
+class Onlooker(interface.Partitioner):
+    """Takes nothing, and records what kind of input each product reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def partition(self, program):
+        specs = [node.meta["input_spec"] for node in placeholders(program.graph)]
+        assert specs == program.graph_signature.input_specs
+        for node in program.graph.nodes:
+            if name_of(node) == "mm":
+                self.seen.append([operand.meta["input_spec"].kind for operand in node.args])
+        return interface.PartitionResult(program, {})
+
+
+def test_any_partitioner_sees_the_weight_in_a_body_with_a_fresh_spec():
+    body = lambda m, x: torch.cond(x.sum() > 0, lambda v: v @ m.w, lambda v: v.sin(), (x,))
+    onlooker = Onlooker()
+    lower_and_check(Model(body, w=nn.Parameter(randn(4, 4))), both_signs(3, 4), partitioner=onlooker)
+    assert onlooker.seen == [[InputKind.USER_INPUT, InputKind.PARAMETER]]
+
+
+def test_a_result_and_its_copy_both_leave_a_delegate():
+    def body(m, x):
+        y = m.fc(x)
+        copy = y.clone()
+        return y, copy, copy.sigmoid(), x.clone()
+
+    lowered = lower_and_check(Model(body, fc=nn.Linear(4, 4)), both_signs(3, 4))
+    assert {call.operator for call in lowered.report.lowering.undelegated} == {"clone"}

@@ -1,0 +1,26 @@
+"""Each private API of ExecuTorch still does what lowering counts on."""
+
+import pytest
+from torch import nn
+
+import exportslim
+from tests.kit import export, randn
+
+exir = pytest.importorskip("executorch.exir")
+
+
+def test_serializing_again_shows_edits_and_nothing_else():
+    from exportslim.lowering.private import serialize_again
+
+    config = exir.ExecutorchBackendConfig()
+    emitted = exir.to_edge(export(nn.Linear(4, 4), randn(2, 4))).to_executorch(config)
+    assert serialize_again(emitted, config) == emitted.buffer
+    emitted.executorch_program.execution_plan[0].name = "renamed"
+    assert b"renamed" in serialize_again(emitted, config)
+
+
+def test_external_weights_are_saved_beside_the_program(tmp_path):
+    model, config = nn.Linear(64, 64), exir.ExecutorchBackendConfig(external_constants=True)
+    exportslim.lower(export(model, randn(2, 64)), "portable", backend_config=config).save(tmp_path / "a.pte")
+    (data,) = tmp_path.glob("*.ptd")
+    assert (tmp_path / "a.pte").stat().st_size < model.weight.nbytes < data.stat().st_size
