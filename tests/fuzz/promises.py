@@ -131,8 +131,8 @@ def _same_interface(program, slim):
     }
     assert (slim.dialect == "EDGE") == (program.dialect == "EDGE")
     written = written_state(program)
-    for name, tensor in slim.state_dict.items():
-        shared = tensor.untyped_storage() is program.state_dict[name].untyped_storage()
+    for name in slim.state_dict.keys() & program.state_dict.keys():
+        shared = slim.state_dict[name].untyped_storage() is program.state_dict[name].untyped_storage()
         assert shared == (name not in written), f"{name} should be shared if and only if it is only read"
 
 

@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import GraphModule, Node
 
 from exportslim.graph import private
-from exportslim.graph.nodes import placeholders, returned
+from exportslim.graph.nodes import name_of, placeholders, returned
 
 STATE_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -72,6 +72,13 @@ class Signature:
         old, graph = self._program, self._module.graph
         stored = self._stored | copy.deepcopy({name: self._stored[name] for name in self._written})
         inputs = [_renamed(self.specs[node], node) for node in placeholders(graph)]
+        state = dict.fromkeys(old.state_dict)
+        for spec, node in zip(inputs, placeholders(graph), strict=True):
+            is_new = spec.kind is InputKind.CONSTANT_TENSOR and spec.target not in old.constants
+            if is_new and _takes_in_a_norm(node):
+                spec.kind, name = InputKind.PARAMETER, str(spec.target)
+                stored[name] = torch.nn.Parameter(stored[name], requires_grad=False)
+                state[name] = None
         outputs = map(_renamed, old.graph_signature.output_specs, returned(graph))
         # Signatures of submodules name inner nodes, which rewriting does not keep.
         calls = [copy.deepcopy(c) if not c.fqn else ModuleCallEntry(c.fqn) for c in old.module_call_graph]
@@ -79,11 +86,11 @@ class Signature:
             root=self._module,
             graph=graph,
             graph_signature=ExportGraphSignature(inputs, list(outputs)),
-            state_dict={name: stored[name] for name in old.state_dict if name in stored},
+            state_dict={name: stored[name] for name in state if name in stored},
             range_constraints=dict(old.range_constraints),
             module_call_graph=calls,
             example_inputs=old.example_inputs,
-            constants={name: value for name, value in stored.items() if name not in old.state_dict},
+            constants={name: value for name, value in stored.items() if name not in state},
             verifiers=old.verifiers,
         )
         private.copy_input_guards(old, program)
@@ -91,6 +98,12 @@ class Signature:
 
     def _is_user_input(self, node: Node) -> bool:
         return self.specs[node].kind is InputKind.USER_INPUT
+
+
+def _takes_in_a_norm(weight: Node) -> bool:
+    """Quantization folds a batch norm into the convolution before it, whose weights must be parameters."""
+    convolutions = (user for user in weight.users if name_of(user).startswith("conv"))
+    return any("batch_norm" in name_of(reader) for user in convolutions for reader in user.users)
 
 
 def _renamed(spec: Any, value: object) -> Any:

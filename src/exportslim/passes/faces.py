@@ -71,6 +71,11 @@ class _Face(PassBase):
     _target: Target = GENERIC
     _trusted: frozenset[object] = frozenset()
 
+    @property
+    def __name__(self) -> str:
+        """Arm's pass manager refuses a pass without one."""
+        return type(self).__name__
+
     def call(self, graph_module: GraphModule) -> PassResult:
         if not isinstance(graph_module, GraphModule):
             raise InputError(
