@@ -35,6 +35,7 @@ def test_the_demo_verifies_and_measures(command):
     assert "Speedup over stock lowering" in outcome.out
 
 
-def test_no_threads_is_a_usage_error(command, model):
+@pytest.mark.parametrize("option", ["--threads=0", "--tolerance=-1", "--tolerance=nan", "--tolerance=tight"])
+def test_a_senseless_number_is_a_usage_error(option, command, model):
     with pytest.raises(SystemExit, match="2"):
-        command("bench", model, "--threads", 0)
+        command("bench", model, option)

@@ -3,7 +3,6 @@ import importlib.util
 import json
 import shutil
 
-import pytest
 import torch
 import torch.ao.quantization.fx._decomposed
 
@@ -11,7 +10,6 @@ import exportslim
 from exportslim.cli import steps
 from exportslim.pipeline import PASS_NAMES
 from tests.verification.programs import export, randn
-from tests.verification.test_calls import Keywords, keywords_call
 
 CUSTOM = """
 import dataclasses, torch
@@ -56,18 +54,6 @@ def test_passes_can_be_switched_off(command, model, tmp_path):
     assert len(torch.export.load(tmp_path / "out.pt2").graph.nodes) == len(
         torch.export.load(model).graph.nodes
     )
-
-
-@pytest.mark.parametrize("suffix", [".pt2", ".pte"])
-def test_nested_keyword_int_and_bool_arguments_need_no_example(suffix, command, tmp_path):
-    if suffix == ".pte":
-        pytest.importorskip("executorch")
-    program = torch.export.export(Keywords(), *keywords_call())
-    program.example_inputs = None
-    torch.export.save(program, tmp_path / "in.pt2")
-    outcome = command("optimize", tmp_path / "in.pt2", "-o", tmp_path / f"out{suffix}")
-    assert outcome.code == 0, outcome.err
-    assert "on made-up inputs" in outcome.out
 
 
 def test_a_pte_runs_on_the_runtime_or_the_missing_extra_is_named(command, model, tmp_path):

@@ -3,22 +3,13 @@
 import copy
 
 import torch
-from torch import nn
 
 import exportslim
+from tests import kit
 
 
-class Model(nn.Module):
-    """``body(self, x)`` as a module. Tensors among the parts become buffers."""
-
-    def __init__(self, body, **parts):
-        super().__init__()
-        self.body = body
-        for name, part in copy.deepcopy(parts).items():
-            if isinstance(part, nn.Module | nn.Parameter):
-                setattr(self, name, part)
-            else:
-                self.register_buffer(name, part)
+class Model(kit.Model):
+    """With one input, which has a name for messages to show."""
 
     def forward(self, x):
         return self.body(self, x)
@@ -30,7 +21,9 @@ def randn(*shape, dtype=torch.float32):
 
 def export(body, x=None, dims=None, **parts):
     example = randn(3, 4) if x is None else x.clone()
-    return torch.export.export(Model(body, **parts), (example,), dynamic_shapes=dims and (dims,))
+    return torch.export.export(
+        Model(body, **copy.deepcopy(parts)), (example,), dynamic_shapes=dims and (dims,)
+    )
 
 
 def verify_pair(first, second, x=None, dims=None, **parts):

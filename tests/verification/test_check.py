@@ -13,7 +13,7 @@ from tests.verification.programs import export, randn, verify_pair
 def test_state_inputs_and_the_generator_are_left_as_found():
     def body(m, x):
         m.count.add_(1)
-        return m.norm(x.mul_(2)) + torch.rand(4)
+        return m.norm.train()(x.mul_(2)) + torch.rand(4)
 
     program = export(body, count=torch.zeros(1), norm=nn.BatchNorm1d(4))
     result, given = exportslim.optimize(program), randn(3, 4)
@@ -78,6 +78,13 @@ def test_no_pass_is_blamed_for_the_result_of_another_program():
     other = exportslim.optimize(export(lambda m, x: x + 2))
     with pytest.raises(VerificationError, match="is gone when the original is optimized again"):
         exportslim.verify(export(lambda m, x: x + 1), other)
+
+
+@pytest.mark.parametrize("tolerance", [-1, float("nan")])
+def test_a_tolerance_that_nothing_meets_is_refused(tolerance):
+    program = export(lambda m, x: x + 1)
+    with pytest.raises(InputError, match="0 or more"):
+        exportslim.verify(program, program, tolerance=tolerance)
 
 
 def test_what_is_not_a_program_is_refused():

@@ -1,6 +1,7 @@
 """The command's options."""
 
 import argparse
+import contextlib
 import importlib.metadata
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def _tolerance(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more, such as 1e-4")
+
+
 def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
     parser.set_defaults(model=None, output=None)
@@ -74,7 +82,7 @@ def _add_verification(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-verify", dest="verify", action="store_false", help="do not compare results")
     parser.add_argument(
         "--tolerance",
-        type=float,
+        type=_tolerance,
         metavar="X",
         help="the largest relative error to accept (default: what rounding does to the model)",
     )

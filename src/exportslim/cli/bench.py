@@ -38,6 +38,7 @@ def bench(program: ExportedProgram, options: Namespace, screen: Screen) -> None:
     with steps.lowering(target, options, screen):
         lowered = contest.enter_ours(target=target, disable=options.disable)
     verdict = steps.verdict(program, lowered, options, screen)
+    steps.save_report(lowered.report, options, screen)
     with screen.step("Lowering as stock ExecuTorch does"):
         contest.enter_baseline(STOCK, functools.partial(lower_stock, target=target))
     with screen.step("Timing"):
@@ -52,7 +53,6 @@ def bench(program: ExportedProgram, options: Namespace, screen: Screen) -> None:
         screen.say(f"Speedup over stock lowering: {ratio.show('{:.2f}x'.format)}", "bold")
     else:
         screen.say(f"Stock ExecuTorch fails on this model: {contest.failures[STOCK]}", "bold")
-    steps.save_report(lowered.report, options, screen)
     if options.profile:
         with screen.step("Profiling"):
             tables = [_by_operator(name, contest.profile(name)).top(options.top) for name in names]

@@ -11,13 +11,13 @@ from exportslim.targets import get_target
 
 def run(options: Namespace, screen: Screen) -> None:
     report, caveat = _report(options, screen)
+    steps.save_report(report, options, screen)
     details = [table.top(options.top) for table in sections.details(report)]
     screen.show(sections.totals(report), sections.lowering(report), *details)
     if not report.changes:
         screen.say("The optimizer would change nothing.")
     if caveat:
         screen.say(f"What falls outside the delegate is not shown. {caveat}")
-    steps.save_report(report, options, screen)
 
 
 def _report(options: Namespace, screen: Screen) -> tuple[Report, str]:

@@ -17,11 +17,12 @@ def run(options: Namespace, screen: Screen) -> None:
     result = (steps.lowered if wants_pte else steps.optimized)(archive.program, target, options, screen)
     verdict = steps.verdict(archive.program, result, options, screen)
 
+    # Before any table, since a reader that closes the pipe early ends the command.
+    with screen.step(f"Writing {options.output}"):
+        product = result if isinstance(result, Lowered) else replace(archive, program=result.program)
+        product.save(options.output)
+    steps.save_report(result.report, options, screen)
+
     screen.show(sections.totals(result.report), sections.lowering(result.report))
     screen.say(verdict)
-    steps.save_report(result.report, options, screen)
-    with screen.step(f"Writing {options.output}"):
-        (result if isinstance(result, Lowered) else replace(archive, program=result.program)).save(
-            options.output
-        )
     screen.say(f"Wrote {options.output} ({units.size(options.output.stat().st_size)})", "bold")

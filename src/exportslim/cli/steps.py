@@ -1,6 +1,7 @@
 """The steps that several commands share, each with its line of progress."""
 
 import contextlib
+import re
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -14,7 +15,18 @@ from exportslim.pipeline import Result, optimize
 from exportslim.report import Report
 from exportslim.targets import Target
 from exportslim.verification import verify
-from exportslim.verification.on_runtime import runs_here
+from exportslim.verification.on_runtime import obstacle_to_running
+
+# ExecuTorch's errors that the model's author can mend, in that author's terms.
+_REFUSALS = {
+    r"Missing out variants: \{(.*)\}": (
+        r"uses \1, and ExecuTorch needs an out variant of each operator. Name a module that registers "
+        "one with --import MODULE, or write a .pt2."
+    ),
+    r"batch_norm_legit_functional\S* is not in Core ATen": (
+        "has a batch norm in training mode, which ExecuTorch cannot run. Call model.eval() before exporting."
+    ),
+}
 
 
 def load(options: Namespace, screen: Screen) -> archive.Archive:
@@ -40,8 +52,12 @@ def lowering(target: Target, options: Namespace, screen: Screen) -> Iterator[Non
         except ExportslimError:
             raise
         except Exception as error:
+            model = options.model or "the model"
+            for pattern, refusal in _REFUSALS.items():
+                if found := re.search(pattern, str(error)):
+                    raise InputError(f"{model} {found.expand(refusal)}") from error
             raise ExportslimError(
-                f"Lowering {options.model or 'the model'} for {target.name} failed: {summary_of(error)}. "
+                f"Lowering {model} for {target.name} failed: {summary_of(error)}. "
                 "Pass --verbose for the traceback."
             ) from error
 
@@ -51,10 +67,8 @@ def verdict(program: ExportedProgram, result: Result | Lowered, options: Namespa
     if not options.verify:
         return "Not verified."
     caveat = ""
-    if isinstance(result, Lowered) and not runs_here(result.target):
-        caveat = (
-            f"\nA .pte for {result.target.name} does not run here, so that is of the program before lowering."
-        )
+    if isinstance(result, Lowered) and (obstacle := obstacle_to_running(result)):
+        caveat = f"\n{obstacle} So the optimized program was verified, and not the .pte."
         result = optimized(program, result.target, options, screen)
     with screen.step("Verifying on the runtime" if isinstance(result, Lowered) else "Verifying"):
         try:
@@ -65,5 +79,5 @@ def verdict(program: ExportedProgram, result: Result | Lowered, options: Namespa
 
 def save_report(report: Report, options: Namespace, screen: Screen) -> None:
     if options.report is not None:
-        report.save(options.report)
-        screen.say(f"Wrote {options.report}")
+        with screen.step(f"Writing {options.report}"):
+            report.save(options.report)

@@ -17,7 +17,7 @@ from exportslim.lowering.stock import lower_stock
 from exportslim.measuring.timing import Spread, interleave, speedup, timed
 from exportslim.verification import verify
 from exportslim.verification.calls import example_call
-from exportslim.verification.on_runtime import runtime_inputs
+from exportslim.verification.on_runtime import obstacle_to_running, runtime_inputs
 
 STOCK, OURS = "stock", "exportslim"
 
@@ -59,17 +59,23 @@ class Contest:
         """Takes the options of ``lower``."""
         gc.collect()
         lowered, seconds = timed(lambda: lower(self.program, **options))
+        if obstacle := obstacle_to_running(lowered):
+            raise InputError(f"{obstacle} Time the .pte where it runs, or use inspect for estimates.")
         try:
-            self.entries[OURS] = self._entry(lambda: (lowered.buffer, seconds))
+            self.entries[OURS] = _tried(lambda: self.loaded(lowered.buffer, seconds))
         except EntryFailed as failure:
             verify(self.program, lowered)  # names the pass, or finds the inputs at fault
             raise InputError(f"The runtime cannot run the lowered program: {failure}") from failure
         return lowered
 
     def enter_baseline(self, name: str, make_pte: Callable[[ExportedProgram], bytes]) -> None:
+        self.enter_rival(name, lambda: self.loaded(*timed(lambda: make_pte(self.program))))
+
+    def enter_rival(self, name: str, build: Callable[[], Entry]) -> None:
+        """One that cannot be built or run goes to ``failures``."""
         gc.collect()
         try:
-            self.entries[name] = self._entry(lambda: timed(lambda: make_pte(self.program)))
+            self.entries[name] = _tried(build)
         except EntryFailed as failure:
             self.failures[name] = str(failure)
 
@@ -87,14 +93,17 @@ class Contest:
     def profile(self, name: str) -> Profile:
         return profile(self.entries[name].pte, self.inputs)
 
-    def _entry(self, build: Callable[[], tuple[bytes, float]]) -> Entry:
-        try:
-            pte, seconds = build()
-            run = functools.partial(LoadedMethod(pte), *self.inputs)
-            run()
-        except Exception as error:
-            raise EntryFailed(summary_of(error)) from error
-        return Entry(run, seconds, pte)
+    def loaded(self, pte: bytes, lowering_seconds: float) -> Entry:
+        return Entry(functools.partial(LoadedMethod(pte), *self.inputs), lowering_seconds, pte)
+
+
+def _tried(build: Callable[[], Entry]) -> Entry:
+    try:
+        entry = build()
+        entry.run()
+    except Exception as error:
+        raise EntryFailed(summary_of(error)) from error
+    return entry
 
 
 @functools.cache

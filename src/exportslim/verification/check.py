@@ -15,7 +15,7 @@ from exportslim.verification.calls import Call, example_call, given_calls, varie
 from exportslim.verification.comparison import compare, fail
 from exportslim.verification.instance import Instance
 from exportslim.verification.observation import CallFailed, observe
-from exportslim.verification.on_runtime import observe_on_runtime, require_runtime
+from exportslim.verification.on_runtime import observe_on_runtime, obstacle_to_running
 from exportslim.verification.other_sizes import resized_calls
 from exportslim.verification.reference import Reference
 
@@ -64,9 +64,11 @@ def verify(
         bisect: Whether to find the pass behind a fault in a result of ``optimize`` or ``lower``.
     """
     methods, inputs_of = _methods(original, optimized, inputs)
+    if tolerance is not None and not tolerance >= 0:
+        raise InputError(f"The tolerance is {tolerance}. Pass a relative error of 0 or more, such as 1e-4.")
+    if isinstance(optimized, Lowered) and (obstacle := obstacle_to_running(optimized)):
+        raise InputError(f"{obstacle} Verify the result of optimize for that target instead.")
     is_lowered = isinstance(optimized, Lowered)
-    if isinstance(optimized, Lowered):
-        require_runtime(optimized.target)
     references = {
         name: Reference(program, _calls(program, inputs_of.get(name), is_lowered), tolerance)
         for name, program in methods.items()

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from exportslim.errors import InputError
 from exportslim.lowering import Lowered
 from exportslim.lowering.runtime import LoadedMethod, get_runtime
 from exportslim.targets import Target
@@ -22,13 +21,23 @@ def runs_here(target: Target) -> bool:
     return not target.name.startswith(_OTHER_HARDWARE)
 
 
-def require_runtime(target: Target) -> None:
-    if not runs_here(target):
-        raise InputError(
-            f"A .pte for {target.name} does not run on this machine. "
-            "Verify the result of optimize for that target instead."
+def obstacle_to_running(lowered: Lowered) -> str | None:
+    """Why a ``.pte`` that may well be right cannot run in this process."""
+    if not runs_here(lowered.target):
+        return f"A .pte for {lowered.target.name} does not run on this machine."
+    runtime, facts = get_runtime(), lowered.report.lowering
+    assert facts
+    kernels = {name.partition(".")[0] for name in runtime.operator_registry.operator_names}
+    # ATen's operators have no namespace here. One of those without a kernel may be a pass's fault.
+    if missing := {call.operator for call in facts.undelegated if "::" in call.operator} - kernels:
+        return f"The runtime in this process has no kernel for {', '.join(sorted(missing))}."
+    takes = int("data_path" in inspect.signature(runtime.load_program).parameters)
+    if len(lowered.data_files) > takes:
+        return (
+            f"This runtime's Python API takes {'one data file' if takes else 'no data file'}, "
+            f"and the result has {len(lowered.data_files)}."
         )
-    get_runtime()
+    return None
 
 
 def runtime_inputs(arguments: Iterable[Any]) -> list[Any]:
@@ -45,12 +54,6 @@ def observe_on_runtime(
     lowered: Lowered, method: str, reference: Reference
 ) -> tuple[list[Observation], set[str]]:
     """What each call returns, and the names of the writes that do not show."""
-    takes = int("data_path" in inspect.signature(get_runtime().load_program).parameters)
-    if len(lowered.data_files) > takes:
-        raise InputError(
-            f"This runtime's Python API takes {'one data file' if takes else 'no data file'}, "
-            f"and the result has {len(lowered.data_files)}. Verify a lowering without external weights."
-        )
     with tempfile.TemporaryDirectory() as folder:
         options = {}
         for data in lowered.data_files.values():
