@@ -3,12 +3,16 @@
 import argparse
 import fnmatch
 import importlib.metadata
+import multiprocessing
+import os
+import platform
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from benchmarks.suites import flow, memory, models, scale
+from benchmarks.suites import flow, memory, models, npu, scale
 from benchmarks.suites.suite import Cells, Settings, Suite, failures
 from exportslim.cli.arguments import positive
 from exportslim.cli.screen import Screen, open_screen
@@ -19,6 +23,7 @@ _SUITES = {
     "full-depth": models.FULL_DEPTH,
     "checkpoints": models.CHECKPOINTS,
     "flow": flow.FLOW,
+    "npu": npu.NPU,
     "scale": scale.SCALE,
     "memory": memory.MEMORY,
 }
@@ -29,21 +34,40 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := [p for p in options.names if not any(_chosen(suite, [p]) for suite in _SUITES)]:
         parser.error(f"no suite or case is called {', '.join(unknown)}. See --help for their names")
-    settings, sound = Settings(options.threads, options.rounds), True
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("executorch", "torch"))
-    print(f"{versions}; threads: {settings.threads}; rounds: {settings.rounds}\n")
-    with open_screen(options.verbose) as screen:
+    second = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
+    settings, sound = Settings(options.threads, options.rounds, lambda work: second.submit(work).result), True
+    print(f"{_conditions(settings)}\n")
+    with open_screen(options.verbose) as screen, second:
         for key, suite in _SUITES.items():
-            results: dict[str, Cells] = {}
-            for name in _chosen(key, options.names or [key]):
-                try:
-                    results[name] = _measure(suite, name, settings, screen)
-                except ExportslimError as error:  # ours, so it belongs in the table
-                    screen.error(error)
-                    results[name], sound = failures({"exportslim": " ".join(str(error).split())}), False
-            for table in suite.tables(results):
-                print(table.markdown(), flush=True)
+            sound &= _run(suite, _chosen(key, options.names or [key]), settings, screen)
     return 0 if sound else 1
+
+
+def _run(suite: Suite, names: list[str], settings: Settings, screen: Screen) -> bool:
+    """Whether exportslim managed every case. Ctrl-C or a crash still prints the rows that are done."""
+    results: dict[str, Cells] = {}
+    sound = True
+    try:
+        for name in names:
+            try:
+                results[name] = _measure(suite, name, settings, screen)
+            except ExportslimError as error:  # ours, so it belongs in the table
+                screen.error(error)
+                results[name], sound = failures({"exportslim": " ".join(str(error).split())}), False
+    finally:
+        for table in suite.tables(results):
+            print(table.markdown(), flush=True)
+    return sound
+
+
+def _conditions(settings: Settings) -> str:
+    packages = ("executorch", "torch", "onnxruntime", "transformers")
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    processor = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return (
+        f"Processor: {processor} ({torch.backends.cpu.get_cpu_capability()}), {os.cpu_count()} cores. "
+        f"Threads: {settings.threads}. Rounds: {settings.rounds}.\nVersions: {versions}."
+    )
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,9 +1,11 @@
 """The passes that ExecuTorch 1.6 ships for the same job, as a baseline."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from torch.export import ExportedProgram
 
@@ -39,12 +41,12 @@ def up_and_down_passes() -> list[Callable[..., Any]]:
     return list(map(_find, _UP_AND_DOWN))
 
 
-def import_passes() -> None:
-    """Ahead of any timing."""
+@functools.cache
+def warm_up() -> None:
+    """Imports the passes, and all that they import on first use, ahead of any timing."""
     get_runtime()  # before anything that may import the quantized kernels
     importlib.import_module("executorch.backends.cadence.aot.ops_registrations")
-    for path in (*_CLEANUPS, *_UP_AND_DOWN, *_SLICE_MOVES):
-        _find(path)
+    lower_with_upstream_passes(torch.export.export(torch.nn.ReLU(), (torch.ones(2),)))
 
 
 class _AllPasses(ExportedProgramPassBase):

@@ -1,7 +1,7 @@
 """Public architectures with random weights, which need no download.
 
-A name that ends in ``_2l`` has two layers, which inflates what a final slice saves. Its twin without
-that ending has the full depth.
+A name that ends in ``_2l`` has two layers, which inflates what a final slice saves. At full depth it
+is in ``FULL_DEPTH``, or else among the checkpoints.
 """
 
 from collections.abc import Callable
@@ -20,8 +20,9 @@ _SMALL_VIT = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_head
 _SMOL_LM = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
 
 
-def as_if_trained(case: Case) -> Case:
+def as_if_trained(build: Callable[[], Case]) -> Case:
     """New models have biases of 0 and norms of 1, which an optimizer could fold away unfairly."""
+    case = build()
     with torch.no_grad():
         for parameter in case.module.parameters():
             if (parameter == parameter.flatten()[0]).all():
@@ -129,12 +130,10 @@ def yolo_focus() -> Case:
 
 
 _FIXED = (vit_small, whisper_encoder, swin, mobilevit, segformer, convnext, mobilenet_v3, shufflenet_v2)
-_FULL_DEPTHS = {wav2vec2: 12, bert: 12, gpt2: 12, llama: 30, llama_dynamic: 30}
+_SHORTENED = (wav2vec2, bert, gpt2, llama, llama_dynamic)
 
 ARCHITECTURES: dict[str, Callable[[], Case]] = {
     **{build.__name__: build for build in (*_FIXED, yolo_focus, decode_step)},
-    **{f"{build.__name__}_2l": partial(build, 2) for build in _FULL_DEPTHS},
+    **{f"{build.__name__}_2l": partial(build, 2) for build in _SHORTENED},
 }
-FULL_DEPTH: dict[str, Callable[[], Case]] = {
-    build.__name__: partial(build, layers) for build, layers in _FULL_DEPTHS.items()
-}
+FULL_DEPTH: dict[str, Callable[[], Case]] = {build.__name__: partial(build, 12) for build in (bert, gpt2)}

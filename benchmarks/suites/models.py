@@ -1,9 +1,9 @@
 """Whole models: stock lowering, stock with ExecuTorch's own passes, and ours."""
 
-import gc
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch.export import ExportedProgram
 
 import exportslim
@@ -21,16 +21,29 @@ _PASSES, _ONNX = "ExecuTorch's passes", "ONNX Runtime"
 _LOWERINGS = (STOCK, _PASSES, OURS)
 
 
-def _measure(program: ExportedProgram, settings: Settings, *, with_onnx: bool = False) -> Cells:
-    upstream.import_passes()
+def _exported(build: Callable[[], Case]) -> ExportedProgram:
+    torch.manual_seed(0)  # the same weights in every process
+    return build().export()
+
+
+def _lowered_with_passes(build: Callable[[], Case]) -> tuple[bytes, float]:
+    upstream.warm_up()
+    program = _exported(build)
+    return timed(lambda: upstream.lower_with_upstream_passes(program))
+
+
+def _measure(build: Callable[[], Case], settings: Settings, *, with_onnx: bool = False) -> Cells:
+    with_passes = settings.aside(partial(_lowered_with_passes, build))
+    program = _exported(build)
     contest = Contest(program, settings.threads)
-    contest.enter_baseline(STOCK, lower_stock)
-    contest.enter_baseline(_PASSES, upstream.lower_with_upstream_passes)
-    checked = exportslim.verify(program, contest.enter_ours())
-    gc.collect()
+    # Ours go first, so that cold caches and the other process count against them and not against stock.
     _, optimize_seconds = timed(lambda: exportslim.optimize(program, "xnnpack"))
+    lowered = contest.enter_ours()
+    contest.enter_baseline(STOCK, lower_stock)
+    checked = exportslim.verify(program, lowered)
     if with_onnx:
-        contest.entries[_ONNX] = onnx_entry(program, settings.threads)
+        contest.enter_rival(_ONNX, partial(onnx_entry, program, settings.threads))
+    contest.enter_rival(_PASSES, lambda: contest.loaded(*with_passes()))
     contest.race(settings.rounds)
 
     def column(name: str, read: Callable[[Entry], str]) -> str:
@@ -64,11 +77,7 @@ def _measure(program: ExportedProgram, settings: Settings, *, with_onnx: bool = 
 
 
 def _architecture(build: Callable[[], Case], settings: Settings) -> Cells:
-    return _measure(architectures.as_if_trained(build()).export(), settings)
-
-
-def _checkpoint(build: Callable[[], Case], settings: Settings) -> Cells:
-    return _measure(build().export(), settings, with_onnx=True)
+    return _measure(partial(architectures.as_if_trained, build), settings)
 
 
 ARCHITECTURES = Suite("Architectures", architectures.ARCHITECTURES, _architecture)
@@ -76,5 +85,5 @@ FULL_DEPTH = Suite("Full depth", architectures.FULL_DEPTH, _architecture)
 CHECKPOINTS = Suite(
     "Checkpoints",
     {name.partition("/")[2]: partial(load, name) for name, load in checkpoints.CHECKPOINTS.items()},
-    _checkpoint,
+    partial(_measure, with_onnx=True),
 )

@@ -63,7 +63,7 @@ def _up_and_down(program: ExportedProgram) -> GraphModule:
 
 
 def _measure(block: Block, _: Settings) -> Cells:
-    upstream.import_passes()
+    upstream.warm_up()
     times = _NODES // len(_operators(_edge_program(block, 1).graph_module))
     cells, seconds = {}, []
     for name, run in (("up and down passes", _up_and_down), ("`optimize`", _ours)):

@@ -17,8 +17,11 @@ Cells = dict[str, dict[str, "str | Spread"]]
 
 @dataclass(frozen=True)
 class Settings:
+    """``aside`` takes work that another process may do meanwhile, and returns what waits for its result."""
+
     threads: int
     rounds: int
+    aside: Callable[[Callable[[], Any]], Callable[[], Any]] = lambda work: work
 
 
 @dataclass(frozen=True)
