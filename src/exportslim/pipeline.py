@@ -11,7 +11,9 @@ from exportslim.analysis.limits import check_limits
 from exportslim.errors import InputError
 from exportslim.graph.copying import same_structure
 from exportslim.graph.editor import Editor
-from exportslim.passes import functionalization
+from exportslim.graph.nodes import output_node
+from exportslim.graph.signature import check_is_program
+from exportslim.passes import delegation, functionalization
 from exportslim.passes.attention import open_attention
 from exportslim.passes.budget import Budget
 from exportslim.passes.chains import collapse_chains
@@ -54,8 +56,16 @@ PASSES: dict[str, Pass] = {
 EXTRA_PASSES: dict[str, Pass] = {
     "unrolling": unroll_loops_over_weights,
     "attention": open_attention,
+    "convolutions": delegation.respell_convolutions,
+    "norms": delegation.respell_norms,
+    "arithmetic": delegation.respell_arithmetic,
+    "movement": delegation.respell_movement,
 }
 PASS_NAMES = (*PASSES, *EXTRA_PASSES)
+
+_NOT_WORTH_IT = (
+    "nothing was changed: keeping the results' memory formats and aliases would cost more than it saves"
+)
 
 
 @dataclass(frozen=True)
@@ -90,11 +100,7 @@ class Optimizer:
         self._written: set[str] = set()
         self._budget = Budget()
         for method in methods:
-            if not isinstance(method, ExportedProgram):
-                raise InputError(
-                    f"Expected an ExportedProgram, not {type(method).__name__}. "
-                    "Make one with torch.export.export(model, example_inputs)."
-                )
+            check_is_program(method)
             check_limits(method.graph_module)
             self._written |= written_state(method)
 
@@ -108,8 +114,11 @@ class Optimizer:
                 wrap_integer_movement(context)
             settling.run()
         changes, reasons = editor.journal.changes, editor.journal.reasons_for(set(editor.nodes()))
-        if context.costs.total() > cost * (1 + 1e-9):  # the copies that settling added outweigh the gain
+        if context.costs.total() > cost * (1 + 1e-9):
             editor, changes = Editor(program, self._written), []
+            editor.journal.begin("settling")
+            editor.journal.skipped(output_node(editor.module.graph), _NOT_WORTH_IT)
+            reasons = editor.journal.reasons_for(set(editor.nodes()))
         elif same_structure(editor.module, program.graph_module):
             changes = []
         slim = editor.finish_program()
@@ -124,6 +133,7 @@ class Optimizer:
             if (retraced := functionalization.retraced(editor, program)) is None:
                 return editor, promises
             functional = Editor(retraced, self._written)
+            functionalization.mend_retraced(functional)
             return functional, promises_across_retracing(promises, editor, functional)
 
     def _rewrite(self, context: Context) -> None:

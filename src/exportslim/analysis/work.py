@@ -36,6 +36,7 @@ class Work:
     shape: tuple[int, ...] = ()  # of the first result
     order: tuple[int, ...] = ()  # of a permute
     dims: tuple[int, ...] = ()  # the axes that the call names, counted from the end: -1 is the last
+    is_depthwise: bool = False  # a convolution in which each filter reads one channel of several
 
     def scaled(self, share: float) -> "Work":
         """The same call on a share of its result."""
@@ -67,15 +68,16 @@ def work_of(node: Node) -> Work | None:
     if name in _COPIES:
         return work
     if (depth := _contraction_depth(node)) is not None:
-        return replace(work, kind=Kind.CONTRACTION, arithmetic=2 * depth * sizes.hinted_numel(shape))
+        products = depth * sizes.hinted_numel(shape)
+        return replace(work, kind=Kind.CONTRACTION, arithmetic=2 * products, is_depthwise=_is_depthwise(node))
     read = [sizes.hinted_numel(shape_of(x)) for x in node.all_input_nodes if is_tensor(x)]
     return replace(work, kind=Kind.ELEMENTWISE, arithmetic=max([elements, *read]))
 
 
 def movement(kind: Kind, dtype: torch.dtype, shape: Shape, order: Sequence[int] = ()) -> Work:
-    """A planned permute or slice with a result of this shape."""
+    """A planned permute, slice or cat with a result of this shape."""
     elements = sizes.hinted_numel(shape)
-    name = "permute" if kind is Kind.PERMUTE else "slice"
+    name = {Kind.PERMUTE: "permute", Kind.COPY: "cat"}.get(kind, "slice")
     hinted = tuple(map(sizes.hint, shape))
     return Work(kind, name, dtype, elements, elements * dtype.itemsize, 0, hinted, tuple(order))
 
@@ -87,6 +89,11 @@ def _named_dims(node: Node) -> tuple[int, ...]:
     ):
         return ()
     return tuple(sorted(dim % rank - rank for dim in (named if isinstance(named, list | tuple) else [named])))
+
+
+def _is_depthwise(node: Node) -> bool:
+    args = arguments(node)
+    return name_of(node) in CONVOLUTIONS and args["groups"] != 1 and sizes.is_one(shape_of(args["weight"])[1])
 
 
 def _contraction_depth(node: Node) -> int | None:

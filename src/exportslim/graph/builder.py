@@ -33,6 +33,10 @@ _INHERITED = ("stack_trace", "nn_module_stack", "from_node", "debug_handle", "cu
 _DESCRIBE_THE_VALUE = ("val", "tensor_meta", "example_value", "spec", "unbacked_bindings")
 
 
+def provenance_of(node: Node) -> dict[str, Any]:
+    return {key: node.meta[key] for key in _INHERITED if key in node.meta}
+
+
 class Builder:
     """Inserts nodes before one node. They take their provenance from ``origin``, by default that node."""
 
@@ -47,8 +51,7 @@ class Builder:
         """Call an ATen operator, or a Python one on sizes."""
         if target is not aten.sym_size.int:
             target = self.editor.dialect.spell(target)
-        inherited = {key: self.origin.meta[key] for key in _INHERITED if key in self.origin.meta}
-        return self._emit(target, args, kwargs, inherited)
+        return self._emit(target, args, kwargs, provenance_of(self.origin))
 
     def rebuild(self, node: Node, changes: Mapping[str, Any]) -> Node:
         """The same call as ``node``, with all its metadata, on other arguments."""
@@ -178,6 +181,14 @@ class Builder:
         return self.call(aten.clone.default, x, memory_format=torch.contiguous_format)
 
     # ---- arithmetic that the dialects decompose differently
+
+    def cast(self, x: Node, dtype: torch.dtype) -> Node:
+        if self.editor.dialect is Dialect.EDGE and self.editor.copies_name_dim_order:
+            order = list(range(rank_of(x)))
+            return self.call(
+                torch.ops.dim_order_ops._to_dim_order_copy.default, x, dtype=dtype, dim_order=order
+            )
+        return self.call(aten._to_copy.default, x, dtype=dtype)
 
     def matmul(self, a: Node, b: Node) -> Node:
         """The product of two stacks of matrices with the same leading axes."""

@@ -13,6 +13,7 @@ from exportslim.graph import sizes
 from exportslim.graph.control_flow import flows_in
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import name_of, operator_of, source_of, value_of
+from exportslim.graph.quantization import is_dequantize, is_quantize
 from exportslim.lowering.backends import belongs_to
 
 _TAG = "delegation_tag"
@@ -34,6 +35,8 @@ class GuardedPartitioner(Partitioner):
             tag = node.meta.get(_TAG)
             if tag and _is_plain_copy(node) and all(user.meta.get(_TAG) != tag for user in node.users):
                 del node.meta[_TAG]
+        if belongs_to("xnnpack", self._inner):
+            _leave_out_bordering_views(result.tagged_exported_program.graph)
         partitions = {tag: self._amend(spec) for tag, spec in result.partition_tags.items()}
         return PartitionResult(result.tagged_exported_program, partitions)
 
@@ -42,6 +45,17 @@ class GuardedPartitioner(Partitioner):
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         return self._inner.transform_for_pre_decomposition(exported_program)
+
+
+def _leave_out_bordering_views(graph: Graph) -> None:
+    """XNNPACK copies a partition's input or result to reshape it, which the runtime does for free."""
+    views = [node for node in graph.nodes if name_of(node) == "view" and _TAG in node.meta]
+    for view in views:
+        source, tag = source_of(view), view.meta[_TAG]
+        if is_dequantize(source) or any(user.op == "output" or is_quantize(user) for user in view.users):
+            continue
+        if source.meta.get(_TAG) != tag or all(user.meta.get(_TAG) != tag for user in view.users):
+            del view.meta[_TAG]
 
 
 def read_past_copies(graph: Graph) -> None:

@@ -69,7 +69,9 @@ def _opened(builder: Builder, attention: Node) -> Node:
     scores, silencer = builder.matmul(query, builder.transpose(key)), None
     if args["is_causal"]:  # every row sees the first key
         visible = causal_mask(builder, Span(0, rows), shape_of(key)[-2], value_of(scores).device)
-        scores = builder.call(aten.sub.Tensor, scores, _infinite_unless(builder, visible, 0, scores))
+        scores = builder.call(
+            aten.sub.Tensor, scores, _penalty(builder, builder.cast(visible, dtype_of(scores)))
+        )
     elif args["attn_mask"] is not None:
         scores, silencer = _masked(builder, scores, args["attn_mask"])
     mixed = builder.matmul(builder.softmax(scores, -1), value)
@@ -88,21 +90,26 @@ def _for_each_head(builder: Builder, x: Node, batch: sizes.Shape) -> Node:
 
 def _masked(builder: Builder, scores: Node, mask: Node) -> tuple[Node, Node]:
     """The masked scores, and the divisor that silences each row without a key."""
-    mask = builder.reshape(mask, shape_of(mask) or [1])
+    mask, one = builder.reshape(mask, shape_of(mask) or [1]), builder.scalar(1, like=scores)
     is_additive = dtype_of(mask).is_floating_point
     visible = builder.call(aten.ne.Scalar, mask, -math.inf) if is_additive else mask
-    has_key = builder.call(aten.any.dim, visible, -1, True)
-    penalty = (
-        builder.call(aten.neg.default, mask) if is_additive else _infinite_unless(builder, mask, 0, scores)
-    )
-    penalty = builder.call(aten.where.self, has_key, penalty, builder.scalar(0, like=scores))
-    return builder.call(aten.sub.Tensor, scores, penalty), _infinite_unless(builder, has_key, 1, scores)
+    any_visible = builder.call(aten.any.dim, visible, -1, True)
+    has_key = builder.cast(any_visible, dtype_of(scores))
+    if is_additive:
+        zero = builder.scalar(0, like=scores)
+        penalty = builder.call(aten.where.self, any_visible, builder.call(aten.neg.default, mask), zero)
+    else:
+        floor = builder.call(aten.sub.Tensor, one, has_key)
+        penalty = _penalty(
+            builder, builder.call(aten.maximum.default, builder.cast(mask, dtype_of(scores)), floor)
+        )
+    return builder.call(aten.sub.Tensor, scores, penalty), builder.call(aten.div.Tensor, one, has_key)
 
 
-def _infinite_unless(builder: Builder, condition: Node, value: float, like: Node) -> Node:
-    return builder.call(
-        aten.where.self, condition, builder.scalar(value, like), builder.scalar(math.inf, like)
-    )
+def _penalty(builder: Builder, visible: Node) -> Node:
+    """Zero for a one and infinity for a zero, in arithmetic, since no backend takes a ``where``."""
+    one = builder.scalar(1, like=visible)
+    return builder.call(aten.sub.Tensor, builder.call(aten.div.Tensor, one, visible), one)
 
 
 # ---- in a program that is decomposed already

@@ -143,13 +143,14 @@ class Context:
         return node.op != "output" and (self.is_pure(node) or is_checked_metadata(node))
 
     def replace_if_cheaper(
-        self, replacements: Mapping[Node, Node], created: Sequence[Node], what: str
+        self, replacements: Mapping[Node, Node], created: Sequence[Node], what: str, or_equal: bool = False
     ) -> bool:
-        """Keep nodes that were built on trial if they cost less than those they make dead; else erase them."""
+        """Keep nodes built on trial if they cost less than those that they make dead; else erase them."""
         kept = self._needed_by(replacements.values(), created)
         self.discard(node for node in created if node not in kept)
         dying = self._dying_with(replacements)
-        cheaper = sum(map(self.costs.after_folding, kept)) < sum(map(self.costs.after_folding, dying))
+        after, before = (sum(map(self.costs.after_folding, nodes)) for nodes in (kept, dying))
+        cheaper = after < before or (or_equal and after == before)
         if cheaper:
             self.journal.changed(next(iter(replacements)), what)
             for old, new in replacements.items():

@@ -1,33 +1,69 @@
-"""XNNPACK on a CPU. What it does not take falls to the portable kernels, which are far slower."""
+"""XNNPACK on a CPU. What it does not take falls to the portable kernels, which are far slower.
+
+Prices are rough nanoseconds on one core, read from the runtime's profiles.
+"""
 
 import torch
 
 from exportslim.analysis.work import Kind, Work
+from exportslim.graph.families import SPLITS
 from exportslim.targets.portable import portable_cost
 from exportslim.targets.target import Target
 
+MOST_DEPTHWISE_TAPS = 25
+
 _MAX_RANK = 6
 _DTYPES = (torch.float32, torch.float16, torch.int8)
-# Rough nanoseconds on one core.
-_PER_BYTE = {Kind.PERMUTE: 0.1}
-_PER_PLAIN_BYTE = 0.05
+_PER_PERMUTED_BYTE = 0.1
+_PER_BYTE = 0.025
 _PER_MULTIPLY_OR_ADD = 0.02
-_PER_OTHER_OPERATION = 0.1
+_PER_OTHER_OPERATION = 0.05
+_PER_TAP_WITHOUT_A_KERNEL = 0.25
+_PER_GUARDED_SCORE = 20
+_PER_BREAK_IN_A_PARTITION = 500
+
+_NEVER_TAKEN = SPLITS | {"select", "expand", "repeat", "repeat_interleave", "index_select", "roll", "flip"}
+_NEVER_TAKEN |= {"layer_norm", "native_layer_norm", "rms_norm", "group_norm", "native_group_norm"}
+_NEVER_TAKEN |= {"where", "masked_fill", "pow", "reciprocal", "sum", "cumsum", "log_softmax", "_log_softmax"}
+_SOFTMAXES = ("softmax", "_softmax")
 
 
 def xnnpack_cost(work: Work) -> float:
     if work.kind is Kind.VIEW:
         return 0
+    if not _is_taken(work):
+        return portable_cost(work) + _PER_BREAK_IN_A_PARTITION
+    moving = work.bytes * (_PER_PERMUTED_BYTE if work.kind is Kind.PERMUTE else _PER_BYTE)
+    if work.kind is Kind.CONTRACTION:
+        return moving + _multiplying(work)
+    return moving + work.arithmetic * _PER_OTHER_OPERATION
+
+
+def _is_taken(work: Work) -> bool:
     if work.kind is Kind.STRIDED_SLICE or work.dtype not in _DTYPES or len(work.shape) > _MAX_RANK:
-        return portable_cost(work)
-    per_operation = _PER_MULTIPLY_OR_ADD if work.kind is Kind.CONTRACTION else _PER_OTHER_OPERATION
-    return work.bytes * _PER_BYTE.get(work.kind, _PER_PLAIN_BYTE) + work.arithmetic * per_operation
+        return False
+    if work.operator == "mean":
+        return len(work.shape) == 4 and work.dims == (-2, -1)
+    return work.dims == (-1,) if work.operator in _SOFTMAXES else work.operator not in _NEVER_TAKEN
+
+
+def _multiplying(work: Work) -> float:
+    products = work.arithmetic * _PER_MULTIPLY_OR_ADD
+    if work.operator == "scaled_dot_product_attention" and work.elements:
+        # Decomposed, it copies its operands and tests every score outside the delegate.
+        rows, columns = work.shape[-2:]
+        scores = work.arithmetic / (4 * columns)
+        copied = scores / rows * columns + work.elements
+        return products + scores * _PER_GUARDED_SCORE + 4 * copied + 8 * _PER_BREAK_IN_A_PARTITION
+    if work.is_depthwise and work.arithmetic > 2 * MOST_DEPTHWISE_TAPS * work.elements:
+        return work.arithmetic * _PER_TAP_WITHOUT_A_KERNEL
+    return products
 
 
 XNNPACK = Target(
     "xnnpack",
     xnnpack_cost,
     max_rank=_MAX_RANK,
-    extra_passes=frozenset({"unrolling", "attention"}),
+    extra_passes=frozenset({"unrolling", "attention", "norms", "arithmetic", "movement", "convolutions"}),
     moves_quantized=False,
 )
