@@ -133,7 +133,7 @@ class Optimizer:
             if (retraced := functionalization.retraced(editor, program)) is None:
                 return editor, promises
             functional = Editor(retraced, self._written)
-            functionalization.mend_retraced(functional)
+            functionalization.mend_retraced(editor, functional)
             return functional, promises_across_retracing(promises, editor, functional)
 
     def _rewrite(self, context: Context) -> None:

@@ -1,6 +1,5 @@
 """Drawing programs from a seed, and shrinking one that shows a fault."""
 
-import difflib
 import random
 
 from hypothesis import HealthCheck, Phase, find, settings
@@ -8,8 +7,8 @@ from hypothesis.errors import NoSuchExample
 
 from tests.fuzz.programs import programs
 
-_DRAWS = 1000  # from one seed
-_MOST_ALIKE = 0.4
+# From one seed. After ten, Hypothesis mostly varies what it has drawn, and each variation costs an export.
+_DRAWS = 10
 
 
 def _first(seed, wanted, *phases):
@@ -27,21 +26,10 @@ def _first(seed, wanted, *phases):
 
 
 def sample(seed):
-    """A few hundred programs. Hypothesis follows each with variations, which are not worth an export."""
+    """A few programs. The first that Hypothesis draws is always its simplest, and is left out."""
     texts = []
-
-    def note(text):
-        if not any(_is_alike(text, earlier) for earlier in texts[-4:]) and text not in texts:
-            texts.append(text)
-        return False
-
-    _first(seed, note)
-    return texts[::-1]  # it starts with its smallest
-
-
-def _is_alike(a, b):
-    bodies = [text.partition("def forward")[2].splitlines() for text in (a, b)]
-    return difflib.SequenceMatcher(None, *bodies).ratio() > _MOST_ALIKE
+    _first(seed, texts.append)
+    return list(dict.fromkeys(texts))[1:]
 
 
 def shrunk(seed, text, is_faulty):

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from exportslim.graph import sizes
-from exportslim.graph.signature import is_plain
+from exportslim.graph.signature import bytes_by_element, is_plain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,5 +42,4 @@ def key_of(value: Any, number: Callable[[Node], Hashable] = id) -> Hashable:
 
 
 def content_of(tensor: torch.Tensor) -> Hashable:
-    data = tensor.detach().resolve_conj().contiguous().reshape(-1).view(torch.uint8)
-    return tensor.dtype, tuple(tensor.shape), tensor.stride(), data.numpy().tobytes()
+    return tensor.dtype, tuple(tensor.shape), tensor.stride(), bytes_by_element(tensor).numpy().tobytes()

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import GraphModule, Node
 
+from exportslim.errors import InputError
 from exportslim.graph import private
 from exportslim.graph.nodes import name_of, placeholders, returned
 
@@ -21,6 +22,21 @@ def is_plain(value: Any) -> bool:
     """Whether this is a dense tensor with data, of no subclass that could compute differently."""
     ordinary = type(value) in (torch.Tensor, torch.nn.Parameter)
     return ordinary and value.layout is torch.strided and value.is_cpu and not value.is_quantized
+
+
+def check_is_program(value: object) -> None:
+    if not isinstance(value, ExportedProgram):
+        raise InputError(
+            f"Expected an ExportedProgram, not {type(value).__name__}. "
+            "Make one with torch.export.export(model, example_inputs)."
+        )
+
+
+def bytes_by_element(tensor: torch.Tensor) -> torch.Tensor:
+    """A row of bytes for each element, in order."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # A tensor of one element or none is contiguous whatever its strides, which a cast of bits minds.
+    return dense.as_strided([dense.numel(), 1], [1, 1]).view(torch.uint8)
 
 
 class Signature:
@@ -45,7 +61,7 @@ class Signature:
     def add(self, tensor: torch.Tensor, exclusive: bool) -> Node:
         """The placeholder of a new constant. Its name comes from its content, so methods agree on it."""
         digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(bytes_by_element(tensor).numpy().data)
         name = f"folded_{digest.hexdigest()[:16]}"
         if name in self._by_name and not exclusive:
             return self._by_name[name]

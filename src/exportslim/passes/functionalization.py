@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from exportslim.analysis import effects
+from exportslim.analysis.aliases import Storages
 from exportslim.graph import private, strides
-from exportslim.graph.builder import Builder
+from exportslim.graph.builder import Builder, provenance_of
 from exportslim.graph.dialect import Dialect
 from exportslim.graph.editor import Editor
-from exportslim.graph.nodes import dtype_of, is_tensor, name_of, operator_of, value_of
+from exportslim.graph.nodes import dtype_of, is_tensor, name_of, operator_of, placeholders, returned, value_of
 
 
 def respell_private_writes(editor: Editor) -> None:
@@ -40,7 +42,32 @@ def retraced(editor: Editor, program: ExportedProgram) -> ExportedProgram | None
         return None
     if any(effects.is_random(node) or effects.writes_silently(node) for node in nodes):
         return None
-    return program.run_decompositions({})
+    return None if _writes_tied_state(editor) else program.run_decompositions({})
+
+
+def mend_retraced(before: Editor, after: Editor) -> None:
+    """Torch drops the copy into a buffer but not its readers' strides, and gives replayed views no source."""
+    for spec, result in zip(after.output_specs, returned(after.module.graph), strict=True):
+        if after.written_input(spec):
+            after.stale.update(result.users)
+    for old, view in zip(_user_outputs(before), _user_outputs(after), strict=True):
+        while isinstance(view, Node) and operator_of(view) and not view.meta.get("nn_module_stack"):
+            view.meta |= provenance_of(old)
+            view = next(iter(effects.may_alias(view)), None)
+        if isinstance(view, Node):
+            after.stands_for.setdefault(view, old)
+
+
+def _user_outputs(editor: Editor) -> list[Any]:
+    results = zip(editor.output_specs, returned(editor.module.graph), strict=True)
+    return [result for spec, result in results if spec.kind is OutputKind.USER_OUTPUT]
+
+
+def _writes_tied_state(editor: Editor) -> bool:
+    """Torch cannot retrace a write to memory that two inputs share."""
+    storages = Storages(editor.module.graph)
+    written = [storages.of(x) for x in placeholders(editor.module.graph) if storages.is_written(x)]
+    return len(set(written)) < len(written)
 
 
 def _out_of_place(node: Node) -> Any | None:

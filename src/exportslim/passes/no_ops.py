@@ -17,6 +17,7 @@ from exportslim.analysis.pins import is_plain_as_strided, pin_of
 from exportslim.graph import sizes, strides
 from exportslim.graph.families import PERMUTES, RESHAPES, order_of
 from exportslim.graph.nodes import arguments, dtype_of, is_tensor, name_of, shape_of, value_of
+from exportslim.graph.signature import bytes_by_element
 from exportslim.passes.context import Context
 
 _COPIES = frozenset({"clone", "contiguous", "lift_fresh_copy", "_to_copy", "to", "type_as"})
@@ -89,7 +90,7 @@ def _uniform_value(context: Context, operand: Any) -> Any:
     tensor = context.editor.constant(operand)
     if tensor is None or not 0 < tensor.numel() <= _LARGEST_SCANNED or tensor.is_complex():
         return None
-    bits = tensor.detach().contiguous().reshape(-1, 1).view(torch.uint8)
+    bits = bytes_by_element(tensor)
     return tensor.reshape(-1)[0].item() if torch.equal(bits[1:], bits[:-1]) else None
 
 

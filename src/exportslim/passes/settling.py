@@ -117,12 +117,16 @@ class Settling:
             elif pinned := pin_of(node):
                 for use, _ in list(operands_of(node)):
                     self._restore_operand(use, pinned.operands.get(use.slot))
-                if node in self.editor.stale and is_getitem(node):
+                if node in self.editor.stale and (is_getitem(node) or self._can_run_again(node)):
                     self._run_again(node)
             elif is_reshape(node) and self.editor.dialect is not Dialect.EDGE:
                 self._settle_reshape(node)
             elif node in self.editor.stale and (operator_of(node) or is_getitem(node)):
                 self._run_again(node)
+
+    def _can_run_again(self, node: Node) -> bool:
+        is_sized = self.editor.symbols(node.graph).explain(node)
+        return is_sized and bool(operator_of(node)) and effects.is_pure(node) and not is_reshape(node)
 
     def _run_again(self, node: Node) -> None:
         if isinstance(value_of(node), torch.Tensor | list | tuple):

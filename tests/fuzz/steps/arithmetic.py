@@ -1,5 +1,7 @@
 """Steps that compute on each element, or along some axes."""
 
+import re
+
 import torch
 
 from tests.fuzz.steps import step
@@ -95,8 +97,7 @@ def between_permutes(w):
 @step(3)
 def again(w):
     """An earlier line once more, perhaps with a literal of another type or value."""
-    texts = [line.split(" = ") for line in w.lines if line.startswith("v") and ", =" not in line]
-    name, text = w.pick(line for line in reversed(texts) if "," not in line[0])
+    name, text = w.pick(line for line in reversed(w.lines) if re.match(r"v\d+ = ", line)).split(" = ")
     first = w.known[name]
     text = w.pick([text, text, text.replace(" 2", " 2.0"), text.replace(" + 1", " + 2")])
     require("2.0" not in text or text.endswith(" * 2.0"))

@@ -1,5 +1,6 @@
 """Steps of control flow. A body is a function of random steps; what it reads from outside is passed in."""
 
+import itertools
 import re
 from dataclasses import dataclass
 
@@ -41,13 +42,13 @@ def _shaped_like(w, model):
     return _result(w, latest)
 
 
-def _call(w, template, bodies):
+def _call(w, template, bodies, given=()):
     """Define the bodies, and call the operator on their names and on what they capture."""
     texts = ["\n".join([*body.lines, str(body.results)]) for body in bodies]
     own = " ".join(str(x) for body in bodies for x in body.parameters)
     own += " " + " ".join(" ".join(groups) for text in texts for groups in _own_lines(text))
     captured = [x for x in w.mentioned("\n".join(map(_top_level, texts))) if x not in w.mentioned(own)]
-    require(not any(a.shares_memory_with(b) for i, a in enumerate(captured) for b in captured[:i]))
+    require(not any(a.shares_memory_with(b) for a, b in itertools.combinations([*given, *captured], 2)))
     names, lines = [w.name("body") for _ in bodies], []
     for name, body in zip(names, bodies, strict=True):
         returned = body.results if isinstance(body.results, str) else tuple(body.results)
@@ -99,7 +100,7 @@ def map_rows(w):
     with w.body([row]) as lines:
         take_steps(w, w.number(1, 3))
         body = _Body([row], lines, [_result(w, w.value())])
-    _call(w, f"map_impl({{}}, [{x}], {{listed}})", [body])
+    _call(w, f"map_impl({{}}, [{x}], {{listed}})", [body], [x])
 
 
 def _carries(w):
@@ -147,6 +148,6 @@ def while_loop(w):
     test = _Body(parameters, [], f"{counter} < {w.pick([2, 1, 0])}")
     _call(
         w,
-        f"while_loop({{}}, {{}}, {(zero, *starts)}, {{captured}})",
+        f"while_loop({{}}, {{}}, {(zero, *starts)}, {{captured}})[1:]",
         [test, _Body(parameters, lines, results)],
     )
