@@ -2,11 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 PINS ?= executorch==1.6.0 torch==2.15.0
-TEST_EXTRAS ?= test,ethos-u,benchmarks
+BENCH_EXTRAS ?= ethos-u,benchmarks
+TEST_EXTRAS ?= test,$(BENCH_EXTRAS)
 
 BIN := $(VENV)/bin
 UV ?= $(BIN)/uv
-install = $(UV) pip install --quiet --python $(BIN)/python $(PINS) --editable '.[$(1)]'
+install = $(UV) pip install --python $(BIN)/python $(PINS) --editable '.[$(1)]'
 
 .PHONY: demo test lint bench
 
@@ -24,9 +25,10 @@ lint: $(UV) $(BIN)/python
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Silent, so that standard output is Markdown alone.
 bench: $(UV) $(BIN)/python
-	$(call install,benchmarks)
-	$(BIN)/python -m benchmarks $(ARGS)
+	@$(call install,$(BENCH_EXTRAS))
+	@$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
