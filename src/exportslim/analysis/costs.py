@@ -1,19 +1,20 @@
 """What nodes cost on a target, and which of them cost nothing because they fold."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch.fx import Graph, Node
 
 from exportslim.analysis import effects
+from exportslim.analysis.limits import too_much_to_fold
 from exportslim.analysis.pins import pin_of
 from exportslim.analysis.work import Kind, Work, movement, work_of
 from exportslim.graph import sizes
-from exportslim.graph.control_flow import Role
+from exportslim.graph.control_flow import Flow, Role, flows_in
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import (
     arguments,
-    bytes_of,
     is_getitem,
     name_of,
     operator_of,
@@ -25,7 +26,6 @@ from exportslim.graph.quantization import is_dequantize, is_fused_conversion
 from exportslim.graph.sizes import Shape
 from exportslim.graph.spans import Box, cutting_order
 
-LARGEST_FOLD = 1 << 30  # bytes of any one tensor computed while folding
 _GUESSED_TRIPS = 8
 _BRANCH_SHARE = 0.51  # a little over half, so that work in both branches costs more than once outside
 _EAGER_NAMESPACES = frozenset({"aten", "quantized_decomposed", "dim_order_ops"})
@@ -91,7 +91,7 @@ class Costs:
             return False
         may_never_run = self.editor.caller(node.graph) is not None
         safe = effects.is_pure(node) and not (may_never_run and effects.can_fail(node))
-        return safe and not is_dequantize(node) and bytes_of(node) <= LARGEST_FOLD
+        return safe and not is_dequantize(node) and not too_much_to_fold(node)
 
     # ---- prices, for one run of the graph that the node is in
 
@@ -112,10 +112,11 @@ class Costs:
     def of_crop(self, dtype: torch.dtype, shape: Shape, box: Box) -> float:
         shape, total = list(shape), 0.0
         for dim in cutting_order(box, shape):
-            shape[dim] = box[dim].count
-            total += self.price(
-                movement(Kind.SLICE if box[dim].step == 1 else Kind.STRIDED_SLICE, dtype, shape)
-            )
+            span = box[dim]
+            if not sizes.is_static(span.step) and not span.is_column_of(shape[dim]):
+                return math.inf  # the builder cannot spell it
+            shape[dim], is_strided = span.count, sizes.is_static(span.step) and span.step > 1
+            total += self.price(movement(Kind.STRIDED_SLICE if is_strided else Kind.SLICE, dtype, shape))
         return total
 
     # ---- for one run of the program
@@ -129,5 +130,16 @@ class Costs:
         return self.frequency(flow.call.graph) * (max(trips, 1) if flow.convention.is_loop else _BRANCH_SHARE)
 
     def total(self) -> float:
-        graphs = [module.graph for module in self.editor.modules()]
-        return sum(self.frequency(graph) * sum(map(self.of, graph.nodes)) for graph in graphs)
+        return sum(
+            self.frequency(module.graph)
+            * (sum(map(self.of, module.graph.nodes)) + sum(map(self._of_rows, flows_in(module))))
+            for module in self.editor.modules()
+        )
+
+    def _of_rows(self, flow: Flow) -> float:
+        """A loop slices rows off its inputs and stacks its results, as it would if it were unrolled."""
+        if not flow.values(Role.SLICED):
+            return 0
+        sliced = [(Kind.SLICE, value_of(x)) for x in flow.values(Role.SLICED)]
+        stacked = [(Kind.COPY, value) for value in tensors_of(flow.call)[flow.carries :]]
+        return sum(self.price(movement(kind, value.dtype, value.shape)) for kind, value in sliced + stacked)

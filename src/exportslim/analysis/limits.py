@@ -1,11 +1,14 @@
 """The largest programs that exportslim takes, far above what real models need."""
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
+from exportslim.analysis.work import work_of
 from exportslim.errors import InputError
 
 MOST_NODES = 1_000_000
 DEEPEST_NESTING = 32
+LARGEST_FOLD = 1 << 30  # bytes of any one tensor that is computed while folding
+LONGEST_FOLD = 1 << 36  # operations of any one call, which take a core a few seconds
 
 
 def check_limits(module: GraphModule) -> None:
@@ -22,3 +25,13 @@ def check_limits(module: GraphModule) -> None:
             f"The program has {nodes:,} nodes, over the limit of {MOST_NODES:,}. "
             "Write its unrolled loops with scan or while_loop, or export its parts."
         )
+
+
+def too_much_to_fold(node: Node) -> str | None:
+    """Why the node must be left to run time, even if its operands are constants."""
+    work = work_of(node)
+    if work and work.bytes > LARGEST_FOLD:
+        return f"it is over the limit of {LARGEST_FOLD:,} bytes for one folded tensor"
+    if work and work.arithmetic > LONGEST_FOLD:
+        return f"it is over the limit of {LONGEST_FOLD:,} operations for one folded call"
+    return None

@@ -24,6 +24,7 @@ from exportslim.graph.nodes import (
     name_of,
     operands_of,
     operator_of,
+    results_of,
     source_of,
     tensors_of,
     value_of,
@@ -66,7 +67,9 @@ def pin_graph(editor: Editor, graph: Graph, trusted: frozenset[object]) -> None:
         if node.op == "output":
             continue
         inputs = node.all_input_nodes
-        if any(map(storages.is_written, (node, *inputs))):
+        if operator_of(node) and not all("val" in x.meta for x in (*inputs, *results_of(node).values())):
+            pin(node, 'it or an operand has no meta["val"], so its shape is unknown')
+        elif any(map(storages.is_written, (node, *inputs))):
             pin(node, "it touches memory that is written in place")
         elif node.op.startswith("call") and not flow_of(node) and not is_checked_metadata(node):
             if not effects.is_known(node) and not trusted & {node.target, operator_of(node)}:

@@ -6,6 +6,7 @@ from torch.fx import GraphModule, Node
 
 from exportslim.graph.control_flow import Role, flows_in
 from exportslim.graph.nodes import placeholders
+from exportslim.graph.signature import check_is_program
 
 
 def get_control_flow_submodules(graph_module: GraphModule) -> list[tuple[str, GraphModule, Node]]:
@@ -23,6 +24,7 @@ def propagate_input_spec(program: ExportedProgram) -> None:
     The spec of a parameter, buffer or constant means that very tensor, in every trip and from every
     call site. So a carry or a per-trip slice keeps only a user input's spec.
     """
+    check_is_program(program)
     found: dict[Node, InputSpec | None] = {}
 
     def visit(module: GraphModule, specs: list[InputSpec | None]) -> None:

@@ -87,6 +87,8 @@ def _broadcasts(port: Port, label: Label) -> bool:
 
 def _reach(site: Site, label: Label, span: Span, max_stride: int | None) -> tuple[Span, Reach | None]:
     """A step that cannot be taken in still leaves the span's two ends."""
+    if not sizes.is_static(span.step):
+        return span, None
     window = site.rule.windows[label]
     reach = window(span)
     strides = [value for (name, _), value in reach.changes.items() if name == "stride"] if reach else []

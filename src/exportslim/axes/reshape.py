@@ -39,7 +39,7 @@ def regroup(spans: Sequence[Span], extents: Shape, onto: Shape) -> tuple[list[Sp
 def _whole_rows(spans: list[Span], extents: Shape, onto: Shape) -> tuple[list[Span], list[Span]] | None:
     """Round the outermost span outward to whole steps of ``onto``'s outermost axis."""
     outer, row = spans[0], sizes.quotient(sizes.product(onto[1:]), sizes.product(extents[1:]))
-    if row is None or not sizes.is_static(row, outer.start, outer.count):
+    if row is None or not sizes.is_static(row, outer.start, outer.last):
         return None
     first, last = outer.start // row, outer.last // row
     spans = [Span(first * row, (last - first + 1) * row), *spans[1:]]
@@ -47,32 +47,39 @@ def _whole_rows(spans: list[Span], extents: Shape, onto: Shape) -> tuple[list[Sp
 
 
 def _same_elements(spans: Sequence[Span], extents: Shape, onto: Shape) -> list[Span] | None:
-    if not all(span.is_linear for span in spans):
+    if not all(map(_is_exact, spans, extents)):
         return None
     offset, runs = _flattened(spans, extents)
     found: list[Span] = []
     for dim in reversed(range(len(onto))):  # offset and strides count in this axis's positions
         extent = onto[dim]
-        if dim and not sizes.is_static(offset, extent):
+        if not dim or sizes.at_most(offset + 1, extent):
+            start, offset = offset, 0
+        elif sizes.is_static(offset, extent):
+            offset, start = divmod(offset, extent)
+        else:
             return None
-        start, offset = (offset % extent, offset // extent) if dim else (offset, 0)
         span = Span(start, 1)
-        if runs and not (dim and sizes.same(runs[0][1] % extent, 0)):
-            count, step = runs.pop(0)
-            if not sizes.is_static(step):
-                return None
-            span = Span(start, count, sizes.simplified(step))
+        if runs and not (dim and sizes.quotient(runs[0][1], extent) is not None):
+            span = Span(start, *runs.pop(0))
             if dim and not sizes.at_most(span.last, extent - 1):  # it wraps into the next axis
-                laps = sizes.quotient(count * step, extent)
-                if extent % span.step or start >= span.step or laps is None:
+                laps, count = (
+                    sizes.quotient(span.count * span.step, extent),
+                    sizes.quotient(extent, span.step),
+                )
+                if laps is None or count is None or not sizes.at_most(start + 1, span.step):
                     return None
-                span = Span(start, extent // span.step, span.step)
+                span = Span(start, count, span.step)
                 runs.insert(0, (laps, extent))
         runs = [(count, sizes.quotient(step, extent)) for count, step in runs]
-        if not span.is_linear or any(step is None for _, step in runs):
+        if not _is_exact(span, extent) or any(step is None for _, step in runs):
             return None
         found.insert(0, span)
     return None if runs else found
+
+
+def _is_exact(span: Span, extent: Size) -> bool:
+    return span.is_linear or span.is_column_of(extent)
 
 
 def _flattened(spans: Sequence[Span], extents: Shape) -> tuple[Size, list[tuple[Size, Size]]]:

@@ -152,6 +152,10 @@ class Builder:
         extent = shape_of(x)[dim]
         if span.covers(extent):
             return x
+        if not sizes.is_static(span.step):  # no backend takes a dynamic step, so the rows are unflattened
+            before, after = shape_of(x)[:dim], shape_of(x)[dim + 1 :]
+            rows = self.reshape(x, [*before, span.count, span.step, *after])
+            return self.reshape(self.slice(rows, dim + 1, Span(span.start, 1)), [*before, span.count, *after])
         start, stop = span.start, sizes.simplified(span.last + 1)
         if not sizes.is_static(extent):
             # Bounds counted from the end need no size node.

@@ -11,17 +11,19 @@ from exportslim.graph.sizes import Shape, Size
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    """The positions ``start + step * i`` for ``i`` below ``count``."""
+    """The positions ``start + step * i`` for ``i`` below ``count``.
+
+    The step is symbolic only for one column of flattened rows of dynamic length.
+    """
 
     start: Size
     count: Size
-    step: int = 1
+    step: Size = 1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "start", sizes.simplified(self.start))
         object.__setattr__(self, "count", sizes.simplified(self.count))
-        if sizes.is_one(self.count):
-            object.__setattr__(self, "step", 1)
+        object.__setattr__(self, "step", 1 if sizes.is_one(self.count) else sizes.simplified(self.step))
 
     @property
     def last(self) -> Size:
@@ -29,12 +31,16 @@ class Span:
 
     @property
     def key(self) -> Hashable:
-        return sizes.key(self.start), sizes.key(self.count), self.step
+        return sizes.key(self.start), sizes.key(self.count), sizes.key(self.step)
 
     @property
     def is_linear(self) -> bool:
         """False where the count rounds a symbolic size, which torch could not match with its own."""
-        return self.step == 1 or sizes.is_static(self.count)
+        return sizes.is_one(self.step) or sizes.is_static(self.count, self.step)
+
+    def is_column_of(self, extent: Size) -> bool:
+        """Whether it takes one position from each of the rows that the axis was flattened from."""
+        return sizes.same(self.count * self.step, extent)
 
     def covers(self, extent: Size) -> bool:
         return sizes.same(self.count, extent)
@@ -50,9 +56,8 @@ class Span:
         if not (sizes.at_most(outer.start, self.start) and sizes.at_most(self.last, outer.last)):
             return None
         start = sizes.quotient(self.start - outer.start, outer.step)
-        if start is None or (self.step % outer.step and not sizes.is_one(self.count)):
-            return None
-        return Span(start, self.count, max(self.step // outer.step, 1))
+        step = 1 if sizes.is_one(self.count) else sizes.quotient(self.step, outer.step)
+        return None if start is None or step is None else Span(start, self.count, step)
 
     def hull(self, other: "Span", extent: Size) -> "Span":
         """A small span that holds both."""
@@ -60,7 +65,7 @@ class Span:
             return self
         if self.within(other):
             return other
-        if not sizes.is_static(self.start, self.count, other.start, other.count):
+        if not sizes.is_static(self.last, self.start, other.last, other.start):
             return Span(0, extent)
         start, last = min(self.start, other.start), max(self.last, other.last)
         steps = [span.step for span in (self, other) if span.count > 1]

@@ -17,6 +17,7 @@ from exportslim.graph.copying import same_structure
 from exportslim.graph.editor import Editor
 from exportslim.graph.families import PERMUTES, is_reshape
 from exportslim.graph.nodes import name_of, operator_of
+from exportslim.graph.signature import check_is_program
 from exportslim.passes.chains import collapse_chains
 from exportslim.passes.context import Context
 from exportslim.passes.dead_code import remove_dead_code
@@ -34,10 +35,7 @@ _Veto = Callable[[Node], bool]
 
 def remove_unused_parameters_pass(program: ExportedProgram) -> ExportedProgram:
     """A new program without the parameters that are dead at any depth, or the dead code that read them."""
-    if not isinstance(program, ExportedProgram):
-        raise InputError(
-            f"Expected an ExportedProgram, not {type(program).__name__}. Use torch.export.export."
-        )
+    check_is_program(program)
     editor = Editor(program)
     _run(
         Context(editor, GENERIC),
@@ -80,6 +78,11 @@ class _Face(PassBase):
         if not isinstance(graph_module, GraphModule):
             raise InputError(
                 f"Expected a GraphModule, not {type(graph_module).__name__}. Pass program.graph_module."
+            )
+        calls = [node for node in graph_module.graph.nodes if operator_of(node)]
+        if calls and not any("val" in node.meta for node in calls):
+            raise InputError(
+                'No node has meta["val"], which holds its shape. Pass a graph that was exported.'
             )
         editor = Editor(graph_module)
         _run(Context(editor, self._target, self._trusted), type(self).__name__, self._rewrite)

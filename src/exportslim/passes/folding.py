@@ -13,10 +13,11 @@ import networkx
 import torch
 from torch.fx import Node, map_arg
 
-from exportslim.analysis.costs import LARGEST_FOLD, shape_only_operand, value_operands
+from exportslim.analysis.costs import shape_only_operand, value_operands
+from exportslim.analysis.limits import too_much_to_fold
 from exportslim.graph import sizes
 from exportslim.graph.families import is_reshape
-from exportslim.graph.nodes import bytes_of, is_tensor, name_of, shape_of, value_of
+from exportslim.graph.nodes import bytes_of, is_tensor, shape_of, value_of
 from exportslim.graph.quantization import is_dequantize
 from exportslim.passes.context import Context
 
@@ -30,14 +31,8 @@ def fold_constants(context: Context) -> None:
             static.append(node)
         elif is_dequantize(node) and context.costs.is_weight(node):
             context.journal.skipped(node, "a quantized weight stays quantized")
-        elif (
-            name_of(node)
-            and bytes_of(node) > LARGEST_FOLD
-            and all(map(context.costs.is_static, value_operands(node)))
-        ):
-            context.journal.skipped(
-                node, f"it is over the limit of {LARGEST_FOLD:,} bytes for one folded tensor"
-            )
+        elif all(map(context.costs.is_static, value_operands(node))) and (excess := too_much_to_fold(node)):
+            context.journal.skipped(node, excess)
     groups = [_Group(context, nodes) for nodes in _connected(context, static)]
     for group in sorted(groups, key=lambda group: group.growth):
         group.fit()

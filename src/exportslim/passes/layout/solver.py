@@ -3,10 +3,13 @@
 A move starts at a conversion. One of its two orders floods outward and proposes a layout to every
 party that it reaches; a minimum cut then finds the best subset of them to accept. With two layouts
 in play the cost is submodular, so a labelling that no move improves is the optimum.
+
+A cycle that no layout suits, as in ``x + x.t()``, makes the problem as hard as a maximum cut, and a
+flood around it contradicts itself. So a second kind of move reaches one tensor's parties alone.
 """
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from exportslim.analysis.choices import NO, YES, Choices
 from exportslim.axes.arranging import Layout, Order
@@ -23,13 +26,26 @@ def solve(network: Network) -> None:
         tried: set[tuple[Net, Order]] = set()  # one flood serves every conversion that it reaches
         for net in network.nets.values():
             for key in _keys(network, net):
-                if net.weight and (net, key) not in tried and len(_keys(network, net)) > 1:
-                    network.context.editor.focus = net.tensor
+                network.context.editor.focus = net.tensor
+                if (net, key) not in tried and _is_converted(network, net):
                     improved |= _accept_best(network, _flood(net, key, tried))
+                if _is_converted(network, net):
+                    improved |= _accept_best(network, dict(_offers(net, key)))
 
 
 def _keys(network: Network, net: Net) -> list[Order]:
     return list(dict.fromkeys([network.given_key(net, {}), *(key_in(end, {}) for end in net.readers)]))
+
+
+def _is_converted(network: Network, net: Net) -> bool:
+    return bool(net.weight) and len(_keys(network, net)) > 1
+
+
+def _offers(net: Net, key: Order) -> Iterator[tuple[Party, Layout]]:
+    """The net's parties that could change to this order, each with the layout that it would take."""
+    for end in net.ends:
+        if end.key(end.party.layout) != key and (layout := end.layout_for(key)):
+            yield end.party, layout
 
 
 def _flood(start: Net, key: Order, tried: set[tuple[Net, Order]]) -> Proposal:
@@ -38,19 +54,13 @@ def _flood(start: Net, key: Order, tried: set[tuple[Net, Order]]) -> Proposal:
     while waiting:
         net, key = waiting.popleft()
         tried.add((net, key))
-        for end in net.ends:
-            party = end.party
-            if party in proposal or end.key(party.layout) == key or (layout := end.layout_for(key)) is None:
+        for party, layout in _offers(net, key):
+            if proposal.setdefault(party, layout) is not layout:
                 continue
-            proposal[party] = layout
-            for other in party.ends:
-                if (
-                    other.net not in reached
-                    and other.net.weight
-                    and other.key(layout) != other.key(party.layout)
-                ):
-                    reached.add(other.net)
-                    waiting.append((other.net, other.key(layout)))
+            for end in party.ends:
+                if end.net not in reached and end.net.weight and end.key(layout) != end.key(party.layout):
+                    reached.add(end.net)
+                    waiting.append((end.net, end.key(layout)))
     return proposal
 
 

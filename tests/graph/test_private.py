@@ -1,0 +1,113 @@
+"""One test for each private API of torch that the optimizer leans on."""
+
+import inspect
+import io
+
+import pytest
+import sympy
+import torch
+from torch.export import Dim
+
+from exportslim.graph import private
+from exportslim.graph.editor import Editor
+from exportslim.graph.nodes import placeholders, value_of
+from tests.kit import calls, export, needs_executorch, randn
+
+aten = torch.ops.aten
+
+
+@pytest.fixture(scope="module")
+def program():
+    return export(lambda x, y: x + y, randn(5, 3), randn(5, 3), dynamic=[{0: Dim("n")}] * 2)
+
+
+@pytest.fixture
+def fake(program):
+    return value_of(placeholders(program.graph)[0])
+
+
+def test_every_function_has_a_test_here():
+    functions = [
+        n for n, f in inspect.getmembers(private, inspect.isfunction) if f.__module__ == private.__name__
+    ]
+    assert [name for name in functions if not any(t.startswith(f"test_{name}_") for t in globals())] == []
+
+
+def test_aten_operator_is_one_overload():
+    assert private.aten_operator(aten.add.Tensor) is aten.add.Tensor
+    assert [private.aten_operator(other) for other in (aten.add, torch.add, "add")] == [None] * 3
+
+
+@needs_executorch
+def test_aten_operator_unwraps_the_edge_dialect():
+    (call,) = calls(export(torch.exp, randn(2), dialect="edge"))
+    assert call.target is not aten.exp.default and private.aten_operator(call.target) is aten.exp.default
+
+
+def test_schema_of_names_arguments_and_writes():
+    first = private.schema_of(aten.add_.Tensor).arguments[0]
+    assert (first.name, first.alias_info.is_write) == ("self", True)
+
+
+def test_is_higher_order_knows_cond_from_an_operator():
+    assert private.is_higher_order(torch.ops.higher_order.cond) and not private.is_higher_order(
+        aten.add.Tensor
+    )
+
+
+def test_is_composite_knows_reshape_from_view():
+    assert private.is_composite(aten.reshape.default) and not private.is_composite(aten.view.default)
+    assert not private.is_composite(aten.add.int)  # TorchScript's, which the dispatcher has never met
+
+
+def test_fake_mode_of_prefers_the_mode_that_owns_the_symbols(fake):
+    stranger = private.fake_mode_of([randn(2)]).from_tensor(randn(2), static_shapes=True)
+    assert private.fake_mode_of([fake, stranger]) is fake.fake_mode is not stranger.fake_mode
+
+
+def test_belongs_to_holds_for_one_mode_only(fake):
+    assert private.belongs_to(fake, fake.fake_mode)
+    assert not private.belongs_to(fake, private.fake_mode_of([]))
+    assert not private.belongs_to(randn(2), fake.fake_mode)
+
+
+def test_faking_allocates_nothing_and_adds_no_guard(fake):
+    guards = list(fake.fake_mode.shape_env.guards)
+    with private.faking(fake.fake_mode):
+        assert torch.ones(10**12).numel() == 10**12
+        assert fake.shape[0] < 100
+    assert fake.fake_mode.shape_env.guards == guards
+
+
+def test_storage_id_is_shared_by_views_alone(fake):
+    real = randn(5, 3)
+    assert (
+        private.storage_id(real[1:]) == private.storage_id(real) != private.storage_id(copy := real.clone())
+    )
+    with private.faking(fake.fake_mode):
+        view, copy = fake.t(), fake.clone()
+    assert private.storage_id(view) == private.storage_id(fake) != private.storage_id(copy)
+
+
+def test_expression_of_is_sympy(fake):
+    symbol = private.expression_of(fake.shape[0])
+    assert isinstance(symbol, sympy.Symbol) and private.expression_of(2 * fake.shape[0]) == 2 * symbol
+
+
+def test_example_of_is_none_for_a_size_that_depends_on_data(fake):
+    (found,) = calls(export(torch.nonzero, randn(4)), "nonzero")
+    assert (private.example_of(fake.shape[0]), private.example_of(value_of(found).shape[0])) == (5, None)
+
+
+def test_copy_input_guards_keeps_a_loaded_programs_checks(program):
+    torch.export.save(program, file := io.BytesIO())
+    loaded = torch.export.load(io.BytesIO(file.getvalue()))
+    rebuilt = Editor(loaded).finish_program()
+    assert rebuilt._guards_code == loaded._guards_code != []
+    with pytest.raises((AssertionError, RuntimeError), match="Guard failed|Expected input"):
+        rebuilt.module()(randn(4, 3), randn(1, 3))
+
+
+def test_is_guard_call_finds_the_one_that_module_adds(program):
+    nodes = program.module().graph.nodes
+    assert [private.is_guard_call(node) for node in nodes if node.op.startswith("call")][:2] == [True, False]
