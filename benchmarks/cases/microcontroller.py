@@ -6,7 +6,7 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from benchmarks.cases.architectures import Focus, as_if_trained
+from benchmarks.cases.architectures import Focus
 from benchmarks.cases.case import Case, image
 
 
@@ -23,7 +23,7 @@ def focus_depthwise() -> Case:
 
 def shuffle_stage() -> Case:
     stage = torchvision.models.shufflenet_v2_x0_5().stage2
-    return as_if_trained(Case(nn.Sequential(stage, nn.Conv2d(48, 48, 1)), (torch.randn(1, 24, 24, 24),)))
+    return Case(nn.Sequential(stage, nn.Conv2d(48, 48, 1)), (torch.randn(1, 24, 24, 24),))
 
 
 class _Block(nn.Module):
@@ -55,12 +55,12 @@ class _Classifier(nn.Module):
 
 
 def class_token_2l() -> Case:
-    return as_if_trained(Case(_Classifier(128), (torch.randn(1, 64, 128),)))
+    return Case(_Classifier(128), (torch.randn(1, 64, 128),))
 
 
 def mobilenet_v2() -> Case:
     """It has no movement to remove."""
-    return as_if_trained(Case(torchvision.models.mobilenet_v2(width_mult=0.35, num_classes=10), image(96)))
+    return Case(torchvision.models.mobilenet_v2(width_mult=0.35, num_classes=10), image(96))
 
 
 MICROCONTROLLER: dict[str, Callable[[], Case]] = {

@@ -7,6 +7,7 @@ from pathlib import Path
 from torch.export import ExportedProgram
 
 import exportslim
+from benchmarks.cases.architectures import as_if_trained
 from benchmarks.cases.case import Case
 from benchmarks.cases.microcontroller import MICROCONTROLLER
 from benchmarks.suites.suite import Cells, Settings, Suite
@@ -41,7 +42,7 @@ def _row(program: ExportedProgram, target: str) -> dict[str, str]:
 
 def _measure(build: Callable[[], Case], _: Settings) -> Cells:
     require_extra("ethos-u")
-    program = build().export()
+    program = as_if_trained(build).export()
     return {f"cycles on {target}": _row(program, target) for target in _TARGETS}
 
 
