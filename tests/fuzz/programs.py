@@ -10,7 +10,7 @@ from tests.fuzz.steps import arithmetic, effects, flow, layers, movement, quanti
 from tests.fuzz.writer import Writer
 
 # Decomposing takes ten times as long as exporting, and lowering longer still.
-_DIALECTS = ["aten"] * 17 + ["core"] * 2 + ["edge"]
+_DIALECTS = ["aten"] * 16 + ["core", "edge"]
 _TARGETS = ["generic", "xnnpack", "portable", "ethos-u55-128", "xnnpack", "ethos-u85-256"]
 _DTYPES = [torch.float32] * 12 + [torch.float64, torch.float16, torch.int64, torch.bool]
 _LAYOUTS = [""] * 10 + [".mT.contiguous().mT", ".contiguous(memory_format=torch.channels_last)"]
@@ -32,15 +32,18 @@ def forward({parameters}):
 @st.composite
 def programs(draw):
     w = Writer(draw)
-    dialect, target = w.pick(_DIALECTS), w.pick(_TARGETS)
-    follow_up = w.pick([None] * 43 + ["repeat"] * 4 + ["save", "decompose", "lower"])
+    dialect = w.pick(_DIALECTS)
+    target = (
+        "xnnpack" if dialect == "edge" and w.chance(2) else w.pick(_TARGETS)
+    )  # it has passes for edge alone
+    follow_up = w.pick([None] * 93 + ["repeat"] * 4 + ["save", "decompose", "lower"])
     shape = [w.extent() for _ in range(w.pick([3, 2, 4, 3, 4, 1]))]
     layout = w.pick(_LAYOUTS[: 10 + (len(shape) > 1) + (len(shape) == 4)])
     w.values.append(w.input(shape, w.pick(_DTYPES), layout))
     with torch.no_grad(), torch.random.fork_rng(), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # such as of the variance of one element
         torch.manual_seed(0)
-        take_steps(w, w.number(3, _MOST_STEPS))
+        take_steps(w, w.number(2, _MOST_STEPS))
     results = _results(w)
     lines = "\n".join(w.lines)
     used = w.mentioned(f"{lines} {results}")

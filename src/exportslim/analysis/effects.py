@@ -98,6 +98,10 @@ def writes_silently(node: Node) -> bool:
     )
 
 
+def aliases_silently(node: Node) -> bool:
+    return name_of(node) in _SILENT_ALIASES
+
+
 def may_alias(node: Node) -> list[Node]:
     """The operands whose memory the result may share."""
     operator = operator_of(node)
@@ -105,7 +109,7 @@ def may_alias(node: Node) -> list[Node]:
         return (
             [] if flow_of(node) else [x for x in node.all_input_nodes if tensors_of(x) or "val" not in x.meta]
         )
-    if name_of(node) in _SILENT_ALIASES:
+    if aliases_silently(node):
         return [x for x in node.all_input_nodes if is_tensor(x)]
     return _nodes_in(node, _annotated(operator, False))
 

@@ -12,7 +12,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, _ShapeEnvGuardError
 
 
 def aten_operator(target: object) -> Any | None:
@@ -56,6 +56,15 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
     guards = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
     with mode, guards, enable_python_dispatcher(), torch.no_grad():
         yield
+
+
+def functionalized(program: ExportedProgram, mode: FakeTensorMode) -> ExportedProgram | None:
+    """None where torch would have to narrow a dynamic size, which it would do in the caller's program too."""
+    try:
+        with mode.shape_env.error_on_new_guards() if mode.shape_env else contextlib.nullcontext():
+            return program.run_decompositions({})
+    except _ShapeEnvGuardError:
+        return None
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -42,7 +42,9 @@ def retraced(editor: Editor, program: ExportedProgram) -> ExportedProgram | None
         return None
     if any(effects.is_random(node) or effects.writes_silently(node) for node in nodes):
         return None
-    return None if _writes_tied_state(editor) else program.run_decompositions({})
+    if _writes_tied_state(editor) or _writes_through_a_silent_alias(editor):
+        return None
+    return private.functionalized(program, editor.fake_mode)
 
 
 def mend_retraced(before: Editor, after: Editor) -> None:
@@ -68,6 +70,12 @@ def _writes_tied_state(editor: Editor) -> bool:
     storages = Storages(editor.module.graph)
     written = [storages.of(x) for x in placeholders(editor.module.graph) if storages.is_written(x)]
     return len(set(written)) < len(written)
+
+
+def _writes_through_a_silent_alias(editor: Editor) -> bool:
+    """Torch goes by the schema, and would lose the write on the other side of the alias."""
+    storages = Storages(editor.module.graph)
+    return any(effects.aliases_silently(x) and storages.is_written(x) for x in editor.module.graph.nodes)
 
 
 def _out_of_place(node: Node) -> Any | None:

@@ -12,6 +12,7 @@ _EXACT = ["{}.relu()", "-{}", "{}.abs()", "{} * 2", "{} + 1", "{} * 0.5", "{}.cl
 _EXACT += ["{} * 1", "{} * 1.0", "{} + 0", "{} - 0", "{} / 1", "{} ** 1", "{} ** 2", "F.hardtanh({})"]
 _EXACT += ["F.leaky_relu({}, 0.25)", "F.dropout({}, 0.5, False)", "torch.full_like({}, 2)", "F.relu6({})"]
 _ROUNDED = ["{}.sigmoid()", "{}.tanh()", "{}.sin()", "F.gelu({})", "F.silu({})", "F.hardswish({})", "{} / 3"]
+_ROUNDED += ["{} ** 3", "({}.abs() + 1) ** -2", "({}.abs() + 1).reciprocal()"]
 _ROUNDED += [
     "F.gelu({}, approximate='tanh')",
     "F.hardsigmoid({})",
