@@ -29,7 +29,7 @@ class Request:
     transform_passes: dict[str, list[Any]]
     constant_methods: dict[str, Any] | None
     compile_config: EdgeCompileConfig
-    backend_config: ExecutorchBackendConfig
+    backend_config: ExecutorchBackendConfig | None
 
 
 def make_request(
@@ -53,7 +53,7 @@ def make_request(
         _per_method("transform_passes", transform_passes, methods),
         constant_methods,
         copy.copy(compile_config or EdgeCompileConfig()),  # ExecuTorch writes to it
-        backend_config or ExecutorchBackendConfig(),
+        backend_config,
     )
 
 

@@ -17,6 +17,7 @@ from exportslim.lowering.flow.emission import resize_carries, with_operands_unpl
 from exportslim.lowering.flow.outlining import Piece, outline, with_control_flow_exposed
 from exportslim.lowering.flow.stitching import stitch
 from exportslim.lowering.flow.while_loops import close_loops
+from exportslim.lowering.in_place import default_backend_config
 from exportslim.lowering.lowered import Lowered
 from exportslim.lowering.partitioning import GuardedPartitioner, read_past_copies, takes_control_flow
 from exportslim.lowering.request import Request
@@ -90,7 +91,7 @@ def _delegate(
 def _emit(
     request: Request, edge: EdgeProgramManager, has_bodies: bool
 ) -> tuple[ExecutorchProgramManager, bytes]:
-    config = request.backend_config
+    config = request.backend_config or default_backend_config(edge)
     if not has_bodies:
         emitted = edge.to_executorch(config)
         return emitted, emitted.buffer

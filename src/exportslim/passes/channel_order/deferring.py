@@ -57,6 +57,9 @@ class Deferral(Trial):
             dim = next(self.deferred[x].dim for x in node.all_input_nodes if x in self.deferred)
             if not self._edits_the_record(node, dim):
                 self._run_as_they_lie(node)
+        rewritten = self.deferred.keys() | self.replacements.keys()
+        for node in [node for node in self.replacements if rewritten >= node.users.keys()]:
+            del self.replacements[node]  # its readers have made forms of their own
 
     def _defer(self, node: Node, dim: int, channels: list[Channel]) -> None:
         self.deferred[node] = Deferred(dim, channels)

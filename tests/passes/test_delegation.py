@@ -1,0 +1,101 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+import exportslim
+from tests.kit import Model, export, needs_executorch, optimized, randn, unchanged
+
+pytestmark = needs_executorch
+
+
+def unsettled(layer):
+    for parameter in layer.parameters():
+        parameter.data.uniform_(0.5, 2)
+    return Model(lambda m, x: m.layer(x), layer=layer)
+
+
+def delegated(model, x, by, **options):
+    """The pass rewrites the edge program, and the runtime then runs all of it in one delegate."""
+    rewrite = optimized(model, x, dialect="edge", target="xnnpack", by=by, **options)
+    program = export(model, x, **options)
+    lowered = exportslim.lower(program)
+    exportslim.verify(program, lowered)
+    assert lowered.report.lowering.partitions == 1
+    assert not lowered.report.lowering.undelegated
+    return rewrite
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.LayerNorm(6),
+        nn.LayerNorm((5, 6), bias=False),
+        nn.GroupNorm(2, 4),
+        nn.GroupNorm(4, 4),
+        nn.RMSNorm(6),
+    ],
+    ids=repr,
+)
+def test_a_norm_runs_in_the_delegate(layer):
+    delegated(unsettled(layer), randn(2, 4, 5, 6) + 3, by="norms")
+
+
+def test_a_norm_takes_any_number_of_rows():
+    delegated(unsettled(nn.LayerNorm(6)), randn(1, 5, 6), by="norms", dynamic=[{1: Dim("rows", max=40)}])
+
+
+@pytest.mark.parametrize(
+    "body", [lambda x: x.exp().mean((2, 3)), lambda x: x.exp().sum((-2, -1), keepdim=True)]
+)
+def test_a_reduction_of_the_last_axes_runs_in_the_delegate(body):
+    delegated(body, randn(2, 4, 5, 6), by="norms")
+
+
+@pytest.mark.parametrize("exponent", [3, -2])
+def test_a_small_power_is_a_product(exponent):
+    assert delegated(lambda x: x**exponent, randn(4, 5), by="arithmetic").count("pow") == 0
+
+
+def test_a_root_stays_a_power():
+    unchanged(lambda x: x**1.5, randn(4, 5).abs(), dialect="edge", target="xnnpack")
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda x: x.roll((1, -2), (1, 2)),
+        lambda x: x[0] * x[1],
+        lambda x: torch.mul(*x.split(2, 1)),
+        lambda x: x.softmax(-1)[:, None].softmax(-1).squeeze(1) @ x.mT,
+    ],
+    ids=["roll", "select", "split", "squeeze"],
+)
+def test_movement_runs_in_the_delegate(move):
+    delegated(lambda x: move(x.softmax(-1)).softmax(-1), randn(2, 4, 6), by="movement")
+
+
+def test_a_stack_of_one_dimensional_convolutions_keeps_one_shape():
+    stack = nn.Sequential(nn.Conv1d(3, 8, 3, 2, 1), nn.GELU(), nn.Conv1d(8, 4, 2, dilation=2))
+    rewrite = delegated(unsettled(stack), randn(2, 3, 20), by="convolutions")
+    assert rewrite.count("view") == 2
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "pieces"),
+    [
+        (7, dict(padding=3), 3),
+        (7, dict(stride=2, dilation=(2, 1), padding=(1, 0)), 3),
+        ((6, 5), dict(padding=2), 2),
+        ((1, 31), dict(padding=(0, 15)), 2),
+    ],
+)
+def test_a_large_depthwise_kernel_is_a_sum_of_small_ones(kernel, options, pieces):
+    layer = nn.Conv2d(4, 4, kernel, groups=4, **options)
+    rewrite = delegated(unsettled(layer), randn(1, 4, 17, 18), by="convolutions")
+    assert rewrite.count("convolution") == pieces
+
+
+def test_a_program_that_may_yet_be_quantized_keeps_its_norm():
+    unchanged(lambda x: F.layer_norm(x, (6,)), randn(4, 6), dialect="core", target="xnnpack")
