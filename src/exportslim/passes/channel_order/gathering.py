@@ -41,8 +41,8 @@ class Trial:
         x = self.replacements.get(x, x)
         if list(order) == sorted(order):
             return x
-        if self.context.editor.constant(x) is not None:
-            if not self.context.has_room_to_change(x):
+        if x in self._stand_ins or self.context.editor.constant(x) is not None:
+            if x not in self._stand_ins and not self.context.has_room_to_change(x):
                 return None
             stand_in = builder.clone(x)
             self._stand_ins[stand_in] = dim, order
