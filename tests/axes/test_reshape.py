@@ -34,7 +34,8 @@ def test_a_regrouped_box_holds_the_same_elements_in_the_same_order():
         ranges = [range(rng.randrange(n), n, rng.randint(1, 3))[: rng.randint(1, n)] for n in shape]
         asked = [Span(r.start, len(r), r.step) for r in ranges]
         if found := regroup(asked, shape, onto):
-            assert set(elements(shape, asked)) <= set(given := elements(shape, found[0]))
+            given = elements(shape, found[0])
+            assert set(elements(shape, asked)) <= set(given)
             assert given == elements(onto, found[1])
             narrowed += len(given) < 24
     assert narrowed > 900

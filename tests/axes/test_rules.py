@@ -15,7 +15,7 @@ WITHOUT_A_RULE = {
     "no tensor operand": "arange empty empty_strided scalar_tensor",
     "no tensor result": "_local_scalar_dense sym_numel sym_size",
     "random": "rand randn randperm native_dropout",
-    "depends on memory": "as_strided resize_ _fft_c2r _fft_r2c sym_is_contiguous sym_storage_offset sym_stride",
+    "reads strides": "as_strided resize_ _fft_c2r _fft_r2c sym_is_contiguous sym_storage_offset sym_stride",
     "mixes all axes": "nonzero masked_scatter _pdist_forward _embedding_bag",
 }
 

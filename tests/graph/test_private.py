@@ -104,7 +104,7 @@ def test_copy_input_guards_keeps_a_loaded_programs_checks(program):
     loaded = torch.export.load(io.BytesIO(file.getvalue()))
     rebuilt = Editor(loaded).finish_program()
     assert rebuilt._guards_code == loaded._guards_code != []
-    with pytest.raises((AssertionError, RuntimeError), match="Guard failed|Expected input"):
+    with pytest.raises((AssertionError, RuntimeError), match=r"Guard failed|Expected input"):
         rebuilt.module()(randn(4, 3), randn(1, 3))
 
 

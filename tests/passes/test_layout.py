@@ -90,6 +90,23 @@ def test_readers_share_one_conversion_and_a_join_needs_one():
     assert (fork.count(*PERMUTES), join.count(*PERMUTES)) == (1, 1)
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda a, b: (a.exp() * 2 + b).sin(),
+        lambda a, b: a.sin() * a.cos(),
+        lambda a, b: torch.cat([a, b.exp()]),
+    ],
+    ids=["join", "fork", "cat"],
+)
+def test_permutes_cancel_across_work_on_the_axes_that_they_moved_flattened(between):
+    model = lambda x, y: between(x.mT.flatten(1), y.mT.flatten(1)).unflatten(1, (4, 3)).mT
+    dynamic = [{0: Dim("n", min=2, max=9)}] * 2
+    assert (
+        optimized(model, randn(2, 3, 4), randn(2, 3, 4), dynamic=dynamic, by="layout").count(*PERMUTES) == 0
+    )
+
+
 def test_three_layouts_come_down_to_one():
     def model(x):
         y = x.permute(1, 2, 0).softmax(0) + x.permute(2, 0, 1).cumsum(0).permute(2, 0, 1)

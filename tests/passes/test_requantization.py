@@ -24,6 +24,17 @@ def test_a_requantization_that_changes_codes_stays(model):
     unchanged(model, torch.arange(-128, 128).to(torch.int8))
 
 
+def test_a_cat_joins_integers_where_the_target_moves_them():
+    model = lambda x, y: q(torch.cat([dq(x), y, dq(x)], 1))
+    rewrite = optimized(model, codes(3, 4), randn(3, 2), by="requantization")
+    assert (rewrite.shapes(Q), rewrite.count(DQ)) == ([(3, 2)], 0)
+    unchanged(model, codes(3, 4), randn(3, 2), target="xnnpack", by="requantization")
+
+
+def test_a_cat_that_rescales_its_parts_stays_one_unit():
+    unchanged(lambda x, y: q(torch.cat([dq(x, 0.1), dq(y, 0.2)])), codes(3, 4), codes(3, 4))
+
+
 def test_quantizing_and_dequantizing_rounds_and_so_stays():
     unchanged(lambda x: dq(q(x)), randn(5))
 

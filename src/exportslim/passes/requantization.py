@@ -1,6 +1,9 @@
 """Move quantized tensors as integers, and drop requantization that changes nothing.
 
-q(permute(dq(x)))    ->    permute(x)        where dq and q have the same parameters
+    q(permute(dq(x)))     ->    permute(x)        where dq and q have the same parameters
+    q(cat([dq(x), y]))    ->    cat([x, q(y)])
+
+A bare integer cat is made only for a target that moves quantized tensors.
 """
 
 import torch
@@ -8,6 +11,7 @@ from torch.fx import Node
 
 from exportslim.analysis.identity import key_of
 from exportslim.analysis.index_maps import is_mapped
+from exportslim.graph import sizes
 from exportslim.graph.families import SLICES, is_reshape, slice_of
 from exportslim.graph.nodes import arguments, dtype_of, is_getitem, is_tensor, name_of, shape_of, source_of
 from exportslim.graph.quantization import is_dequantize, is_quantize, parameters_of
@@ -31,7 +35,9 @@ def drop_requantization(context: Context) -> None:
         while _only_moves(x) and context.is_free(x):
             moves.append(x)
             x = _moved(x)
-        if not is_dequantize(x) or not context.is_free(x) or not _undoes(context, quantize, x, bool(moves)):
+        if not _undoes(context, quantize, x, bool(moves)):
+            if not moves and name_of(x) == "cat" and context.target.moves_quantized:
+                _join_as_integers(context, quantize, x)
             continue
         builder, codes = context.builder(quantize), source_of(x)
         for move in reversed(moves):
@@ -49,9 +55,27 @@ def drop_requantization(context: Context) -> None:
         context.replace(quantize, codes, what)
 
 
+def _join_as_integers(context: Context, quantize: Node, cat: Node) -> None:
+    parts, builder = arguments(cat)["tensors"], context.builder(quantize)
+    if "per_tensor" not in name_of(quantize) or not context.is_free(cat):
+        return
+    if any(dtype_of(part) != dtype_of(cat) or sizes.is_empty(shape_of(part)) for part in parts):
+        return
+    codes = [
+        source_of(part)
+        if _undoes(context, quantize, part, True)
+        else builder.rebuild(quantize, {"input": part})
+        for part in parts
+    ]
+    joined = builder.rebuild(cat, {"tensors": codes})
+    context.replace_if_cheaper({quantize: joined}, builder.created, "joined integers in place of floats")
+
+
 def _undoes(context: Context, quantize: Node, dequantize: Node, moved: bool) -> bool:
     """Whether quantizing gives back exactly the codes that were dequantized."""
     args = arguments(quantize)
+    if not is_dequantize(dequantize) or not context.is_free(dequantize):
+        return False
     if dtype_of(dequantize) != torch.float32 or dtype_of(quantize) != dtype_of(source_of(dequantize)):
         return False
     if "quant_min" not in args or dtype_of(quantize) not in _EXACT_IN_FLOAT32 or (moved and "axis" in args):
@@ -80,9 +104,9 @@ def _range_of(codes: Node) -> tuple[int, int]:
     x = codes
     while _only_moves(x):
         x = _moved(x)
-    bounds = [arguments(x).get(name) for name in ("quant_min", "quant_max")] if is_quantize(x) else []
-    if bounds and all(isinstance(bound, int) for bound in bounds):
-        return bounds[0], bounds[1]  # type: ignore[return-value]
+    args = arguments(x) if is_quantize(x) else {}
+    if isinstance(lowest := args.get("quant_min"), int) and isinstance(highest := args["quant_max"], int):
+        return lowest, highest
     return torch.iinfo(dtype_of(codes)).min, torch.iinfo(dtype_of(codes)).max
 
 

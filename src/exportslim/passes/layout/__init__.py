@@ -7,6 +7,7 @@ producer and its readers, and costs one conversion for every order of axes that 
 the producer does not give. ``solver`` lowers that cost by minimum cuts. ``converting`` rewrites.
 
 Known gap: a reshape is crossed only in layouts that keep each group of its factors together.
+``unflattening`` moves it out of the way of elementwise work and cats, and of nothing else.
 """
 
 from collections.abc import Collection
@@ -15,10 +16,12 @@ from exportslim.passes.context import Context
 from exportslim.passes.layout.converting import convert, explain
 from exportslim.passes.layout.nets import Network
 from exportslim.passes.layout.solver import solve
+from exportslim.passes.layout.unflattening import unflatten_regions
 
 
 def propagate_layout(context: Context, permute_targets: Collection[object] = ()) -> None:
     """``permute_targets`` are a backend's own permutes, which take a tensor and an order."""
+    unflatten_regions(context)
     network = Network(context, permute_targets)
     if network.permutes:
         solve(network)
