@@ -74,3 +74,11 @@ def test_a_guard_on_scores_of_unknown_origin_stays():
     scores[1] = -torch.inf
     safe_softmax = lambda x: torch.ops.aten._safe_softmax(x, -1)
     unchanged(safe_softmax, scores, dialect="core", target="xnnpack", by="attention")
+
+
+def test_repeated_heads_leave_the_mask_its_size():
+    def grouped(q, k, v, mask):
+        return attend(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), mask)
+
+    rewrite = opened(grouped, *operands(keys=512, heads=2), torch.rand(5, 512) > 0.3)
+    assert rewrite.count("expand", "repeat_interleave") == 0

@@ -47,6 +47,10 @@ def open_attention(context: Context) -> None:
             context.replace(node, opened, "moved the guard of attention onto its mask")
 
 
+def will_open(context: Context, attention: Node) -> bool:
+    return "attention" in context.target.extra_passes and _obstacle(attention) is None
+
+
 def _obstacle(attention: Node) -> str | None:
     args = arguments(attention)
     operands = [args[name] for name in ("query", "key", "value")]

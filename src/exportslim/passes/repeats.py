@@ -18,6 +18,7 @@ from exportslim.graph.nodes import arguments, dtype_of, name_of, rank_of, shape_
 from exportslim.graph.quantization import is_glued_to_a_user
 from exportslim.graph.sizes import Size
 from exportslim.graph.spans import Span
+from exportslim.passes.attention import will_open
 from exportslim.passes.context import Context
 from exportslim.passes.spelling import spell
 
@@ -131,6 +132,8 @@ def _in_full(builder: Builder, repeated: _Repeated, x: Node, rows: Size) -> Node
 
 
 def _attention(context: Context, builder: Builder, node: Node) -> Node | None:
+    if will_open(context, node):
+        return None  # its two products regroup with no taller mask
     args = arguments(node)
     keys, values = (_repeated(context, args[name], node) for name in ("key", "value"))
     mask, rows = args["attn_mask"], shape_of(node)[-2]
