@@ -58,12 +58,12 @@ def class_token_2l() -> Case:
     return Case(_Classifier(128), (torch.randn(1, 64, 128),))
 
 
-def mobilenet_v2() -> Case:
-    """It has no movement to remove."""
-    return Case(torchvision.models.mobilenet_v2(width_mult=0.35, num_classes=10), image(96))
+def mobilenet_v2_stem() -> Case:
+    """The first four blocks, which have no movement to remove."""
+    return Case(torchvision.models.mobilenet_v2(width_mult=0.35).features[:5], image(96))
 
 
 MICROCONTROLLER: dict[str, Callable[[], Case]] = {
     build.__name__: build
-    for build in (focus_stem, focus_depthwise, shuffle_stage, class_token_2l, mobilenet_v2)
+    for build in (focus_stem, focus_depthwise, shuffle_stage, class_token_2l, mobilenet_v2_stem)
 }

@@ -38,6 +38,13 @@ def test_no_convolution_gets_a_stride_that_the_npu_lacks():
     assert "stride would be too long" in rewrite.reasons("space_to_depth")
 
 
+def test_merged_permutes_of_attention_keys_do_not_become_a_plain_transpose_on_u85():
+    model = Model(
+        lambda m, x: m.fc(x).view(1, 6, 2, 4).transpose(1, 2).transpose(2, 3) * 2, fc=nn.Linear(8, 8)
+    )
+    assert optimized(model, randn(1, 6, 8), target=U85).shapes("permute", "transpose") == [(1, 2, 4, 6)]
+
+
 @pytest.mark.parametrize("key", ["input_qparams", "output_qparams"])
 @pytest.mark.parametrize(("scales", "left"), [([0.1, 0.2], 1), ([0.1, 0.3], 2)])
 def test_calls_are_fused_only_if_every_channel_is_quantized_alike(key, scales, left):

@@ -30,6 +30,7 @@ class Terms(NamedTuple):
     accumulated: float = 0  # elements of a contraction's result
 
 
+_RANK = 4  # of the NPU's own tensors
 _RATES = {
     "ethos-u55-32": Terms(2.1, 2.6, 0.37, 4.2, 0, 6.4, 0.019, 0.97),
     "ethos-u55-64": Terms(2.1, 14, 0.38, 3.4, 0, 4, 0.012, 0.32),
@@ -74,8 +75,13 @@ def _permute_terms(work: Work) -> Terms:
     )
 
 
-def _cycles(rates: Terms, work: Work) -> float:
-    return sum(rate * amount for rate, amount in zip(rates, terms_of(work), strict=True))
+def _cycles(rates: Terms, surcharge: float, work: Work) -> float:
+    cycles = sum(rate * amount for rate, amount in zip(rates, terms_of(work), strict=True))
+    return cycles * surcharge if _transposes_a_matrix(work) else cycles
+
+
+def _transposes_a_matrix(work: Work) -> bool:
+    return work.kind is Kind.PERMUTE and len(work.shape) < _RANK and sum(n > 1 for n in work.shape) == 2
 
 
 def arm_semantic_key(node: Node) -> object:
@@ -92,7 +98,11 @@ TOSA = Target(
 
 
 def _ethos_u(name: str, rates: Terms) -> Target:
-    return replace(TOSA, name=name, cost=functools.partial(_cycles, rates), max_rank=4, max_stride=3)
+    # On U85, Vela fuses the plain transpose of a linear layer's result into the layer, which can then take
+    # 25 times as long. A price cannot see the producer, so any other spelling of the move wins the tie.
+    surcharge = 1.01 if name.startswith("ethos-u85") else 1
+    cost = functools.partial(_cycles, rates, surcharge)
+    return replace(TOSA, name=name, cost=cost, max_rank=_RANK, max_stride=3)
 
 
 ARM_PRESETS = {"tosa": TOSA} | {name: _ethos_u(name, rates) for name, rates in _RATES.items()}
