@@ -1,5 +1,6 @@
 """What ``optimize`` promises, checked on one program."""
 
+import contextlib
 import io
 import warnings
 from dataclasses import dataclass
@@ -22,9 +23,21 @@ TORCH_ERRORS = (RuntimeError, AssertionError, ValueError, IndexError, KeyError, 
 _TOLERANCE = 2e-3  # rounded values are at most 64, and a wrong element is off by about a quarter
 
 
+# What a broken promise raises.
+FAULTS = (*TORCH_ERRORS, exportslim.ExportslimError)
+
+
+@dataclass
+class Trial:
+    """A program, exported, and what its calls do."""
+
+    case: Case
+    program: torch.export.ExportedProgram
+    expected: list
+
+
 @dataclass
 class Outcome:
-    case: Case
     passes: set  # those that rewrote the program
     followed_up: bool
 
@@ -33,19 +46,26 @@ class Refused(Exception):
     """Torch cannot export or run the program, so it tests nothing."""
 
 
-@torch.no_grad()
-def check(text):
-    with warnings.catch_warnings():
+@contextlib.contextmanager
+def _quietly():
+    with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        return _check(Case(text))
+        yield
 
 
-def _check(case):
+@_quietly()
+def prepare(text):
+    case = Case(text)
     try:
         program = case.export()
-        expected = [observe(program, case.inputs(call)) for call in case.calls]
+        return Trial(case, program, [observe(program, case.inputs(call)) for call in case.calls])
     except TORCH_ERRORS as error:
         raise Refused(error) from error
+
+
+@_quietly()
+def check(trial, follow_up=True):
+    case, program, expected = trial.case, trial.program, trial.expected
     before = _fingerprint(program)
     result = exportslim.optimize(program, case.target)
     slim = result.program
@@ -62,8 +82,9 @@ def _check(case):
         assert same_structure(slim.graph_module, again.program.graph_module), (
             f"a second optimize changed it, by {sorted({note.pass_name for note in again.report.changes})}"
         )
-    followed_up = bool(case.follow_up) and _FOLLOW_UPS[case.follow_up](case, expected, program, slim)
-    return Outcome(case, {note.pass_name for note in result.report.changes}, followed_up)
+    slower = _FOLLOW_UPS.get(case.follow_up) if follow_up else None
+    followed_up = bool(slower and slower(case, expected, program, slim))
+    return Outcome({note.pass_name for note in result.report.changes}, followed_up)
 
 
 def _graphs(program):

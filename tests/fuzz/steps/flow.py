@@ -4,8 +4,6 @@ import itertools
 import re
 from dataclasses import dataclass
 
-import torch
-
 from tests.fuzz.steps import step, take_steps
 from tests.fuzz.steps.layers import linear
 from tests.fuzz.writer import is_static, least, require

@@ -252,10 +252,9 @@ def space_to_depth(w):
         phases = list(itertools.product(*map(range, steps)))
         phases = [phases[index] for index in w.order(len(phases))] if w.chance(2) else phases
         phases = [phases[-1], *phases[1:]] if w.chance(8) else phases
-        indices = [", ".join(f"{i}::{step}" for i, step in zip(p, steps, strict=True)) for p in phases]
-        x = w.let(
-            f"torch.cat([{', '.join(f'{x}[:, :, {index}]' for index in indices)}], {w.pick([1, 1, 1, 0, -1])})"
-        )
+        indices = [", ".join(map("{}::{}".format, phase, steps)) for phase in phases]
+        parts = ", ".join(f"{x}[:, :, {index}]" for index in indices)
+        x = w.let(f"torch.cat([{parts}], {w.pick([1, 1, 1, 0, -1])})")
     elif kind == "unshuffle":
         x = w.let(f"F.pixel_unshuffle({x}, 2)")
     else:

@@ -1,0 +1,123 @@
+"""Bugs to plant, to learn whether the random programs would show them. Each swaps one of our functions."""
+
+import contextlib
+import dataclasses
+import functools
+import pkgutil
+from unittest import mock
+
+from exportslim.graph import sizes
+from exportslim.graph.nodes import name_of
+from exportslim.graph.spans import Span
+from tests.fuzz.promises import FAULTS, check
+
+
+def _first_element(real, context, operand):
+    tensor = context.editor.constant(operand)
+    return tensor.flatten()[0].item() if tensor is not None and tensor.numel() else real(context, operand)
+
+
+def _untyped(real, value, *rest):
+    return real(int(value) if isinstance(value, float) and value.is_integer() else value, *rest)
+
+
+def _sliceable_softmax(real, node):
+    rule = real(node)
+    return dataclasses.replace(rule, whole=()) if rule and "softmax" in name_of(node) else rule
+
+
+def _across_gaps(real, a, b, dim):
+    if a[1] and b[1]:
+        moved = Span(a[1][dim].last + 1, b[1][dim].count, b[1][dim].step)
+        b = b[0], (*b[1][:dim], moved, *b[1][dim + 1 :])
+    return real(a, b, dim)
+
+
+def _in_the_usual_order(real, context, convolution, stacking):
+    return real(context, convolution, dataclasses.replace(stacking, order=sorted(stacking.order)))
+
+
+def _last_trip_first(real, builder, flow, trips):
+    with mock.patch("exportslim.passes.control_flow.Span", lambda trip, count: Span(trips - 1 - trip, count)):
+        return real(builder, flow, trips)
+
+
+def _constant_anyway(real, signature, placeholder):
+    with mock.patch.object(signature, "_written", set()):
+        return real(signature, placeholder)
+
+
+# What goes wrong: the function that is replaced, and its stand-in, which is given the real one first.
+PLANTS = {
+    "no_ops: a constant is judged by its first element": ("passes.no_ops._uniform_value", _first_element),
+    "duplicates: 2.0 equals 2": ("analysis.identity.key_of", _untyped),
+    "dead_code: a loop's result does not need its carry": (
+        "passes.dead_code._result",
+        lambda real, flow, index: real(flow, index)[: len(flow.producers)],
+    ),
+    "folding: a written buffer is a constant": ("graph.signature.Signature.constant", _constant_anyway),
+    "requantization: parameters need not agree": ("passes.requantization._undoes", lambda *_: True),
+    "control_flow: the other branch is inlined": (
+        "passes.control_flow._decision",
+        lambda real, *args: {True: False, False: True}.get(real(*args)),
+    ),
+    "unrolling: the trips run backward": ("passes.control_flow._unrolled", _last_trip_first),
+    "joins: slices join across a gap": ("passes.joins._joined", _across_gaps),
+    "chains: movement crosses a softmax": (
+        "passes.chains.is_uniform",
+        lambda real, node: real(node) or "softmax" in name_of(node),
+    ),
+    "space_to_depth: the order of phases is ignored": (
+        "passes.space_to_depth._into_convolution",
+        _in_the_usual_order,
+    ),
+    "slices: a softmax is cut along its axis": ("passes.context.rule_of", _sliceable_softmax),
+    "slices: a slice of a strided slice starts too early": (
+        "graph.spans.Span.then",
+        lambda real, a, b: Span(a.start + b.start, b.count, a.step * b.step),
+    ),
+    "slices: a window's surplus is cut off the wrong end": (
+        "axes.windows._Window._reach",
+        lambda real, *args: real(*args[:-1], args[-1][::-1]),
+    ),
+    "layout: dim arguments are not renumbered": ("axes.arranging.dim_changes", lambda *_: {}),
+    "channel_order: a bias keeps its order": (
+        "passes.channel_order.gathering.axis_of",
+        lambda real, port, label: None if len(port.shape) == 1 else real(port, label),
+    ),
+    "repeats: tiled copies count as interleaved": (
+        "passes.repeats._Repeated.unstacked",
+        lambda real, repeated, builder, x, shape: builder.reshape(x, shape),
+    ),
+    "attention: a row with no key is not silenced": (
+        "passes.attention._masked",
+        lambda real, builder, scores, mask: (real(builder, scores, mask)[0], builder.scalar(1, like=scores)),
+    ),
+    "functionalization: every write is private": ("passes.functionalization._is_private", lambda *_: True),
+    "effects: random draws are pure": ("analysis.effects.is_random", lambda *_: False),
+    "sizes: equal in the example is equal": (
+        "graph.sizes.same",
+        lambda real, a, b: sizes.hint(a) == sizes.hint(b),
+    ),
+    "settling: results may alias": ("passes.settling._Sharing.of", lambda *_: frozenset()),
+    "settling: memory formats are not restored": ("passes.settling._same_format", lambda *_: True),
+    "settling: stale strides stay": ("passes.settling.Settling._run_again", lambda *_: None),
+}
+
+
+@contextlib.contextmanager
+def planted(name):
+    path, stand_in = PLANTS[name]
+    real = pkgutil.resolve_name(f"exportslim.{path}")
+    with mock.patch(f"exportslim.{path}", functools.wraps(real)(lambda *args: stand_in(real, *args))):
+        yield
+
+
+def shows(name, trial):
+    """Whether a program that passes its check fails it with this bug."""
+    with planted(name):
+        try:
+            check(trial, follow_up=False)
+        except FAULTS:
+            return True
+    return False
