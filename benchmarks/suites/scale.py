@@ -1,7 +1,6 @@
 """The optimizer's own time on long graphs of permutes, against ExecuTorch's up and down passes."""
 
 import gc
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -70,7 +69,7 @@ def _measure(block: Block, _: Settings) -> Cells:
         run(_edge_program(block, 2))  # pays for imports
         program = _edge_program(block, times)
         gc.collect()
-        module, took = timed(partial(run, program), time.process_time)
+        module, took = timed(partial(run, program))
         seconds.append(took)
         cells[f"Time, {name}"] = units.duration(took)
         cells[f"Permutes left, {name}"] = units.count(_operators(module).count("permute"))

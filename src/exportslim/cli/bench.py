@@ -21,7 +21,7 @@ _MEASURES: dict[str, Callable[[Entry], str]] = {
     "Latency (quartiles)": lambda entry: entry.latency.show(units.duration),
     "Planned memory": lambda entry: units.size(entry.planned_bytes),
     "File size": lambda entry: units.size(len(entry.pte)),
-    "Lowering time": lambda entry: units.duration(entry.lowering_seconds),
+    "Lowering time (CPU)": lambda entry: units.duration(entry.lowering_seconds),
 }
 
 

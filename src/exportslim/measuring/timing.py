@@ -1,5 +1,6 @@
 """Timing on a machine that is never quite quiet: take turns, and compare within each round."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +31,14 @@ class Spread:
         return f"{unit(self.median)} ({unit(self.low)} to {unit(self.high)})"
 
 
-def timed(work: Callable[[], T], clock: Callable[[], float] = time.perf_counter) -> tuple[T, float]:
+def _cpu_seconds() -> float:
+    """With those of finished children, since ExecuTorch runs ``flatc``."""
+    spent = os.times()
+    return time.process_time() + spent.children_user + spent.children_system
+
+
+def timed(work: Callable[[], T], clock: Callable[[], float] = _cpu_seconds) -> tuple[T, float]:
+    """For work too long to repeat. CPU time does not grow while other processes have the core."""
     start = clock()
     return work(), clock() - start
 
