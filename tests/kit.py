@@ -131,7 +131,8 @@ def checked(model, *inputs, dialect="aten", dynamic=None, target="generic", disa
 def optimized(model, *inputs, by=None, **options):
     """As ``checked``, and the graph must have changed: through the pass ``by``, if one is named."""
     rewrite = checked(model, *inputs, **options)
-    assert not same_structure(rewrite.before.graph_module, rewrite.after.graph_module), rewrite.after.graph
+    is_the_same = same_structure(rewrite.before.graph_module, rewrite.after.graph_module)
+    assert not is_the_same, f"nothing changed:\n{rewrite.after.graph}\n{rewrite.report.reasons}"
     assert by is None or rewrite.changed_by(by), f"{by} changed nothing:\n{rewrite.after.graph}"
     return rewrite
 
@@ -139,5 +140,5 @@ def optimized(model, *inputs, by=None, **options):
 def unchanged(model, *inputs, by=None, **options):
     """As ``checked``, and the pass ``by`` must have changed nothing. With none named, no pass may."""
     rewrite = checked(model, *inputs, **options)
-    assert not (rewrite.changed_by(by) if by else rewrite.report.changes), rewrite.after.graph
+    assert not (rewrite.changed_by(by) if by else rewrite.report.changes), str(rewrite.after.graph)
     return rewrite

@@ -137,17 +137,11 @@ class Optimizer:
             return functional, promises_across_retracing(promises, editor, functional)
 
     def _rewrite(self, context: Context) -> None:
-        def enabled(passes: dict[str, Pass]) -> list[Pass]:
-            return [
-                functools.partial(_run, name, run)
-                for name, run in passes.items()
-                if name not in self.disabled
-            ]
+        def among(passes: dict[str, Pass], names: Collection[str]) -> list[Pass]:
+            return [functools.partial(_run, name, run) for name, run in passes.items() if name in names]
 
-        extras = enabled(
-            {name: run for name, run in EXTRA_PASSES.items() if name in self.target.extra_passes}
-        )
-        always = enabled(PASSES)
+        always = among(PASSES, PASSES.keys() - self.disabled)
+        extras = among(EXTRA_PASSES, self.target.extra_passes - self.disabled)
         with self._budget.lent_to(context):
             context.until_stable(*always)
             context.until_stable(*extras, *always, settled=len(always))

@@ -29,8 +29,9 @@ aten, OP = torch.ops.aten, torch.ops.checking.running_sum.default
 
 @pytest.fixture(autouse=True)
 def _forget_registered_rules():
+    known = set(RULES)
     yield
-    for operator in [key for key in RULES if not isinstance(key, str)]:
+    for operator in set(RULES) - known:
         del RULES[operator]
 
 

@@ -79,6 +79,21 @@ def test_faking_allocates_nothing_and_adds_no_guard(fake):
     assert fake.fake_mode.shape_env.guards == guards
 
 
+def test_functionalized_gives_none_in_place_of_a_new_guard():
+    @torch.library.custom_op("private::picky", mutates_args=())
+    def picky(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    picky.register_fake(torch.empty_like)
+    program = export(lambda x: picky(x.add_(1)), randn(5), dynamic=[{0: Dim("n")}])
+    mode = value_of(placeholders(program.graph)[0]).fake_mode
+    assert private.functionalized(program, mode).graph_signature.user_inputs_to_mutate
+    picky.register_fake(lambda x: torch.empty_like(x) if x.shape[0] < 9 else x.clone())
+    guards = list(mode.shape_env.guards)
+    assert private.functionalized(program, mode) is None
+    assert mode.shape_env.guards == guards
+
+
 def test_storage_id_is_shared_by_views_alone(fake):
     real = randn(5, 3)
     assert (

@@ -1,8 +1,9 @@
 """Which nodes share memory, and which of that memory is written."""
 
 from collections.abc import Iterable
+from typing import Any
 
-import networkx
+from networkx.utils import UnionFind
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
@@ -17,7 +18,7 @@ class Storages:
     """One graph's nodes, in classes that may share memory."""
 
     def __init__(self, graph: Graph):
-        self._classes = networkx.utils.UnionFind()
+        self._classes: UnionFind[Node] = UnionFind()
         written = [x for node in graph.nodes for x in effects.written_by(node)]
         first: dict[object, Node] = {}
         for node in graph.nodes if written else ():
@@ -74,15 +75,13 @@ def owners(editor: Editor, node: Node) -> set[Node]:
 
 def _really_shared(editor: Editor, node: Node, sources: list[Node]) -> list[Node]:
     """``reshape``, ``contiguous`` and ``to`` copy or not as their operand lies."""
-    if (
-        effects.written_by(node)
-        or effects.binds_a_symbol(node)
-        or not editor.symbols(node.graph).explain(node)
-    ):
+    is_sized = editor.symbols(node.graph).explain(node) and not effects.binds_a_symbol(node)
+    if effects.written_by(node) or not is_sized:
         return sources
+    target: Any = node.target
     results, operands = editor.evaluate(
-        lambda xs, a, k: (node.target(*a, **k), xs), (sources, node.args, node.kwargs), {}
-    )  # type: ignore[operator]
+        lambda xs, args, kwargs: (target(*args, **kwargs), xs), (sources, node.args, node.kwargs), {}
+    )
     memory = {private.storage_id(t) for t in (results if isinstance(results, list | tuple) else [results])}
     return [
         source for source, value in zip(sources, operands, strict=True) if private.storage_id(value) in memory

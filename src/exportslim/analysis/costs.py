@@ -125,9 +125,15 @@ class Costs:
         flow = self.editor.caller(graph)
         if flow is None:
             return 1
+        return self.frequency(flow.call.graph) * self._runs_of_a_body(flow)
+
+    def _runs_of_a_body(self, flow: Flow) -> float:
+        if not flow.convention.is_loop:  # a branch that a constant chooses costs as much as it will inlined
+            predicate = flow.call.args[0]
+            return _BRANCH_SHARE if isinstance(predicate, Node) and not self.is_static(predicate) else 1
         sliced = flow.values(Role.SLICED)
-        trips = sizes.hint(shape_of(sliced[0])[0]) if sliced and value_of(sliced[0]).dim() else _GUESSED_TRIPS
-        return self.frequency(flow.call.graph) * (max(trips, 1) if flow.convention.is_loop else _BRANCH_SHARE)
+        is_counted = sliced and value_of(sliced[0]).dim()
+        return max(sizes.hint(shape_of(sliced[0])[0]), 1) if is_counted else _GUESSED_TRIPS
 
     def total(self) -> float:
         return sum(

@@ -23,23 +23,9 @@ _SILENT_WRITERS = dict.fromkeys(("batch_norm", "native_batch_norm", "_batch_norm
 _SILENT_WRITERS["instance_norm"] = "use_input_stats"
 # They may hand back an operand, and their schemas do not say so.
 _SILENT_ALIASES = frozenset(
-    {
-        "_unsafe_view",
-        "type_as",
-        "einsum",
-        "dropout",
-        "feature_dropout",
-        "alpha_dropout",
-        "feature_alpha_dropout",
-    }
-    | {
-        "unsafe_split",
-        "unsafe_chunk",
-        "unsafe_split_with_sizes",
-        "broadcast_tensors",
-        "meshgrid",
-        "sum_to_size",
-    }
+    {"_unsafe_view", "unsafe_split", "unsafe_chunk", "unsafe_split_with_sizes"}
+    | {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
+    | {"type_as", "einsum", "broadcast_tensors", "meshgrid", "sum_to_size"}
     | {"atleast_1d", "atleast_2d", "atleast_3d", "cartesian_prod", "to_dense", "conj_physical", "dequantize"}
 )
 _READS_POSITIONS = frozenset(
@@ -80,10 +66,8 @@ def is_random(node: Node) -> bool:
 
 def written_by(node: Node) -> list[Node]:
     if operator := operator_of(node):
-        names = _annotated(operator, True) + (
-            ("running_mean", "running_var") if writes_silently(node) else ()
-        )
-        return _nodes_in(node, names)
+        statistics = ("running_mean", "running_var") if writes_silently(node) else ()
+        return _nodes_in(node, _annotated(operator, True) + statistics)
     if not node.op.startswith("call") or _is_arithmetic(node) or private.is_guard_call(node):
         return []
     if private.is_higher_order(node.target) and not any(map(written_by, _inner_nodes(node))):

@@ -16,7 +16,7 @@ class _ByEquality:
     value: Any = dataclasses.field(hash=False)
 
 
-def key_of(value: Any, number: Callable[[Node], Hashable] = id) -> Hashable:
+def key_of(value: Any, number: Callable[[Node], Hashable] = id) -> Any:
     """Types are part of the key, so ``1``, ``1.0`` and ``True`` differ, and so do ``0.0`` and ``-0.0``."""
     if isinstance(value, Node):
         return Node, number(value)
@@ -33,9 +33,8 @@ def key_of(value: Any, number: Callable[[Node], Hashable] = id) -> Hashable:
     if isinstance(value, slice):
         return slice, key_of((value.start, value.stop, value.step), number)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value), key_of(
-            [getattr(value, field.name) for field in dataclasses.fields(value)], number
-        )
+        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        return type(value), key_of(fields, number)
     if hasattr(value, "tolist"):  # an array, which has no plain equality
         return type(value), key_of(value.tolist(), number)
     return type(value), value if isinstance(value, Hashable) else _ByEquality(value)

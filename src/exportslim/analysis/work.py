@@ -9,7 +9,16 @@ from torch.fx import Node
 
 from exportslim.graph import sizes
 from exportslim.graph.families import CONVOLUTIONS, PERMUTES, RESHAPES, SLICES, SPLITS, order_of
-from exportslim.graph.nodes import arguments, is_tensor, name_of, operator_of, shape_of, tensors_of
+from exportslim.graph.nodes import (
+    arguments,
+    is_tensor,
+    name_of,
+    operator_of,
+    rank_of,
+    shape_of,
+    source_of,
+    tensors_of,
+)
 from exportslim.graph.sizes import Shape
 
 
@@ -83,10 +92,8 @@ def movement(kind: Kind, dtype: torch.dtype, shape: Shape, order: Sequence[int] 
 
 
 def _named_dims(node: Node) -> tuple[int, ...]:
-    named, first = arguments(node).get("dim"), node.args[0] if node.args else None
-    if named is None or not (
-        rank := len(shape_of(first)) if isinstance(first, Node) and is_tensor(first) else 0
-    ):
+    named = arguments(node).get("dim")
+    if named is None or not is_tensor(node.args[0]) or not (rank := rank_of(source_of(node))):
         return ()
     return tuple(sorted(dim % rank - rank for dim in (named if isinstance(named, list | tuple) else [named])))
 

@@ -25,9 +25,9 @@ def rule_of(node: Node) -> AxisRule | None:
     operator = operator_of(node)
     if operator is None:
         return None
-    rule = registered_rule(node) or (
-        elementwise.pointwise if elementwise.is_tagged_pointwise(operator) else None
-    )
+    rule = registered_rule(node)
+    if rule is None and elementwise.is_tagged_pointwise(operator):
+        rule = elementwise.pointwise
     return rule(node) if rule and has_elements(node) else None
 
 

@@ -65,13 +65,10 @@ def layout_with(site: Site, port: Port, wanted: Order, current: Layout, may_tran
     moved = list(dict.fromkeys(label for dim in wanted if (label := port.own_labels[dim]) in current.labels))
     incoming = iter(moved)
     labels = tuple(next(incoming) if label in moved else label for label in current.labels)
-    choices = (
-        [current.transposed, not current.transposed] if site.rule.commutes and may_transpose else [False]
-    )
-    layouts = (Layout(labels, transposed) for transposed in choices)
-    return next(
-        (new for new in layouts if significant(order_in(site, port, new), port.shape) == wanted), None
-    )
+    for transposed in (current.transposed, not current.transposed) if may_transpose else (False,):
+        if significant(order_in(site, port, layout := Layout(labels, transposed)), port.shape) == wanted:
+            return layout
+    return None
 
 
 def dim_changes(site: Site, layout: Layout) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class _Trial:
 class _RealEditor(Editor):
     """Its nodes hold real values, so that to build a rewrite is to run it."""
 
-    def evaluate(self, target: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    def evaluate(self, target: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         args, kwargs = map_arg((args, kwargs), value_of)
         return target(*args, **kwargs)
 

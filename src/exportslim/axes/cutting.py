@@ -38,21 +38,17 @@ def cut(site: Site, asked: Box, keep_whole: Collection[Label] = (), max_stride: 
     box = list(whole(result.shape))
     operands: list[list[Span] | None] = [list(whole(port.shape)) for port in site.inputs]
     changes: dict[Slot, Any] = {}
-    surplus = {}
+    surplus, stays_whole = {}, {None, *rule.whole, *keep_whole}
 
     def narrow(spans: list[Span] | None, dims: list[int], to: list[Span]) -> None:
-        for dim, span in zip(dims, to, strict=True) if spans else ():
-            spans[dim] = span  # type: ignore[index]
+        if spans is not None:
+            for dim, span in zip(dims, to, strict=True):
+                spans[dim] = span
 
     for label in dict.fromkeys(result.labels):
         dims = result.dims(label)
         spans, extents = [asked[dim] for dim in dims], [result.shape[dim] for dim in dims]
-        if (
-            label is None
-            or label in rule.whole
-            or label in keep_whole
-            or all(map(Span.covers, spans, extents))
-        ):
+        if label in stays_whole or all(map(Span.covers, spans, extents)):
             continue
         readers = [(index, port) for index, port in enumerate(site.inputs) if port.dims(label)]
         if label in rule.windows:

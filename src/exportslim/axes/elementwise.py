@@ -11,6 +11,7 @@ from exportslim.graph.nodes import (
     arguments,
     is_tensor,
     name_of,
+    name_of_target,
     operands_of,
     operator_of,
     rank_of,
@@ -33,10 +34,7 @@ _UNTAGGED = (
 
 @functools.cache
 def is_tagged_pointwise(operator: Any) -> bool:
-    return (
-        torch.Tag.pointwise in operator.tags
-        and operator.name().split("::")[1].split(".")[0] not in _MISTAGGED
-    )
+    return torch.Tag.pointwise in operator.tags and name_of_target(operator) not in _MISTAGGED
 
 
 @rule_for(*_UNTAGGED)

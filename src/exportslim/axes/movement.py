@@ -141,7 +141,7 @@ def _pad(node: Node) -> AxisRule | None:
     args, shape = arguments(node), shape_of(source_of(node))
     axes, amounts = range(len(shape)), list(args["pad"])
     if args.get("mode", "constant") != "constant":
-        return _pad_from_the_border(node, len(amounts) // 2)
+        return _all_but_the_last(node, len(amounts) // 2)
     pairs = {axes[-1 - i // 2]: amounts[i : i + 2] for i in range(0, len(amounts), 2)}
 
     def reorder(order: Sequence[int]) -> dict[str, Any]:
@@ -170,9 +170,12 @@ def _within_padding(extent: Size, before: Size, position: int, span: Span) -> Re
 
 
 @rule_for(*(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)))
-def _pad_from_the_border(node: Node, padded: int | None = None) -> AxisRule:
-    padded = len(arguments(node)["padding"]) // 2 if padded is None else padded
-    axes = [*range(rank_of(node) - padded), *[None] * padded]
+def _pad_from_the_border(node: Node) -> AxisRule:
+    return _all_but_the_last(node, len(arguments(node)["padding"]) // 2)
+
+
+def _all_but_the_last(node: Node, count: int) -> AxisRule:
+    axes = [*range(rank_of(node) - count), *[None] * count]
     return AxisRule({"self": axes}, [axes])
 
 
@@ -245,5 +248,4 @@ def _unfold(node: Node) -> AxisRule | None:
 
 @rule_for("pixel_shuffle", "pixel_unshuffle")
 def _pixel_shuffle(node: Node) -> AxisRule:
-    axes = [*range(rank_of(node) - 3), None, None, None]
-    return AxisRule({"self": axes}, [axes])
+    return _all_but_the_last(node, 3)

@@ -57,7 +57,7 @@ class AxisRule:
     dims: Collection[str] = ()
     shape: str | None = None
     counts: Mapping[str, Label] = field(default_factory=dict)
-    windows: Mapping[Label, Callable[[Span], Reach | None]] = field(default_factory=dict)
+    windows: Mapping[Any, Callable[[Span], Reach | None]] = field(default_factory=dict)
     lists: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     reorder: Callable[[Sequence[int]], Mapping[str, Any]] | None = None
     commutes: tuple[str, str] | None = None

@@ -129,17 +129,21 @@ def sites_of(
 def site_of(node: Node, rule: AxisRule | str) -> Site:
     if isinstance(rule, str):
         return _blocked(node, rule)
-    inputs = [Port(x, rule.operands.get(use.slot, (None,) * rank_of(x)), use) for use, x in operands_of(node)]
+    inputs = [
+        Port(x, tuple(rule.operands.get(use.slot, _unlabelled(x))), use) for use, x in operands_of(node)
+    ]
     outputs = [Port(x, tuple(rule.results[index]), index=index) for index, x in results_of(node).items()]
     return Site(node, inputs, outputs, rule)
 
 
 def _blocked(node: Node, reason: str, without: frozenset[Use] = frozenset()) -> Site:
-    inputs = [Port(x, (None,) * rank_of(x), use) for use, x in operands_of(node) if use not in without]
+    inputs = [Port(x, _unlabelled(x), use) for use, x in operands_of(node) if use not in without]
     results = results_of(node).values() if node.op != "output" and not flow_of(node) else ()
-    return Site(
-        node, inputs, [Port(x, (None,) * rank_of(x)) for x in results if is_tensor(x)], obstacle=reason
-    )
+    return Site(node, inputs, [Port(x, _unlabelled(x)) for x in results if is_tensor(x)], obstacle=reason)
+
+
+def _unlabelled(x: Node) -> tuple[Label, ...]:
+    return (None,) * rank_of(x)
 
 
 def _sites_of_flow(flow: Flow, find: RuleFinder) -> Iterator[Site]:
@@ -174,8 +178,6 @@ def _border(
         return (*[None] * (rank_of(x) - rank), *range(rank))  # a loop's own axis comes first
 
     reasons = [reason for x in (flow.call, *values) if isinstance(reason := find(x), str)]
-    inputs, outputs = (
-        [Port(use.value, labels(use.value), use) for use in uses],
-        [Port(x, labels(x)) for x in values],
-    )
+    inputs = [Port(use.value, labels(use.value), use) for use in uses]
+    outputs = [Port(x, labels(x)) for x in values]
     return Site(flow.call, inputs, outputs, _NO_RULE, next(iter(reasons), None), flow, is_carry)

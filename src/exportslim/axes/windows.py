@@ -105,13 +105,8 @@ def _convolution(node: Node) -> AxisRule:
     )
 
 
-@rule_for(
-    *(
-        name.format(rank)
-        for name in ("avg_pool{}d", "max_pool{}d", "max_pool{}d_with_indices")
-        for rank in _RANKS
-    )
-)
+@rule_for(*(f"{kind}_pool{rank}d" for kind in ("avg", "max") for rank in _RANKS))
+@rule_for(*(f"max_pool{rank}d_with_indices" for rank in _RANKS))
 def _pooling(node: Node) -> AxisRule | None:
     if set(results_of(node)) != {0}:
         return None

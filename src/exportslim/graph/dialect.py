@@ -13,7 +13,7 @@ from exportslim.graph.nodes import name_of, operator_of
 
 aten = torch.ops.aten
 
-_EDGE_COPIES = {
+_EDGE_COPIES: dict[Any, Any] = {
     aten.permute.default: aten.permute_copy.default,
     aten.reshape.default: aten.view_copy.default,
     aten.expand.default: aten.expand_copy.default,

@@ -3,7 +3,7 @@
 import collections
 import functools
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -97,9 +97,8 @@ class Editor:
             if not operands or any(operand.role is not Role.INVARIANT for operand in operands):
                 yield user
             else:
-                yield from (
-                    r for operand in operands for inside in operand.inside for r in self.readers(inside)
-                )
+                for inside in (inside for operand in operands for inside in operand.inside):
+                    yield from self.readers(inside)
 
     def constant(self, node: object) -> torch.Tensor | None:
         """The real tensor behind a node whose value is the same in every call."""
@@ -132,7 +131,7 @@ class Editor:
 
     # ---- fake values
 
-    def evaluate(self, target: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    def evaluate(self, target: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """What a call would produce, as a fake value."""
         with private.faking(self.fake_mode):
             args, kwargs = map_aggregate(map_arg((args, kwargs), value_of), self._adopted)
@@ -193,10 +192,9 @@ class Editor:
         assert self.signature, "only a program can hold constants"
         # A view would keep its whole base alive, and be saved with it.
         owns_storage = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-        tensor = (
-            tensor.detach() if owns_storage else tensor.detach().clone(memory_format=torch.contiguous_format)
-        )
-        node = self.signature.add(tensor, exclusive)
+        if not owns_storage:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        node = self.signature.add(tensor.detach(), exclusive)
         node.meta.setdefault("val", self.blank(tensor, tensor.shape))
         return self.hand_down(node, graph)
 
@@ -207,10 +205,8 @@ class Editor:
         flow = self._callers[graph]
         node = self.hand_down(node, flow.call.graph)
         position = flow.convention.operands[Role.INVARIANT]
-        if node not in flow.values(Role.INVARIANT):
-            flow.call.update_arg(
-                position, _like(flow.call.args[position], [*flow.values(Role.INVARIANT), node])
-            )
+        if node not in (passed := flow.values(Role.INVARIANT)):
+            flow.call.update_arg(position, _like(flow.call.args[position], [*passed, node]))
             for body in flow.bodies:
                 follower = next(n for n in body.graph.nodes if n.op != "placeholder")
                 with body.graph.inserting_before(follower):

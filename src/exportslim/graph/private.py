@@ -78,7 +78,8 @@ def expression_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.
 
 def example_of(size: torch.SymInt) -> int | None:
     """The size's value at export, which a data-dependent size lacks."""
-    return size.node.hint
+    hint: Any = size.node.hint
+    return hint
 
 
 def copy_input_guards(source: ExportedProgram, copy: ExportedProgram) -> None:

@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from exportslim.graph import private
+from exportslim.graph import private, sizes
 from exportslim.graph.nodes import placeholders, tensors_of, value_of
 
 # By class name, since torch has its own versions of sympy's functions.
@@ -35,10 +35,8 @@ class Symbols:
             value = value_of(node)
             held = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
             for dim, size in held:
-                if (
-                    isinstance(size, torch.SymInt)
-                    and not (expression := private.expression_of(size)).is_number
-                ):
+                if isinstance(size, torch.SymInt) and not sizes.is_static(size):
+                    expression = private.expression_of(size)
                     self._sources.setdefault(expression, (node, dim))
                     symbol = expression.as_coeff_Add()[1].as_coeff_Mul()[1]
                     self._derived.setdefault(symbol, expression)

@@ -51,9 +51,10 @@ class Context:
         self.can_cross: Callable[[Node], bool] | None = None  # for slices and layouts
         for module in editor.modules():
             pin_graph(editor, module.graph, self.trusted)
-        for node in editor.nodes() if target.can_rewrite else ():
-            if node.op == "call_function" and not is_getitem(node) and not target.can_rewrite(node):  # type: ignore[misc]
-                pin(node, "the target forbids changing it")
+        if can_rewrite := target.can_rewrite:
+            for node in editor.nodes():
+                if node.op == "call_function" and not is_getitem(node) and not can_rewrite(node):
+                    pin(node, "the target forbids changing it")
 
     def running(self, pass_name: str) -> contextlib.AbstractContextManager[None]:
         self.journal.begin(pass_name)
@@ -160,10 +161,11 @@ class Context:
 
     @staticmethod
     def _needed_by(results: Iterable[Node], created: Sequence[Node]) -> dict[Node, None]:
-        wanted, needed = set(results), {}
+        wanted = set(results)
+        needed: list[Node] = []
         for node in reversed(created):
             if node in wanted:
-                needed[node] = None
+                needed.append(node)
                 wanted.update(node.all_input_nodes)
         return dict.fromkeys(reversed(needed))
 

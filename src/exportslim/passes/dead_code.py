@@ -6,12 +6,11 @@ borders of bodies. So a carry that feeds only itself is dead.
 
 from collections.abc import Collection, Iterator
 
-import torch
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from exportslim.analysis.pins import is_checked_metadata
-from exportslim.graph import private
+from exportslim.graph import private, sizes
 from exportslim.graph.control_flow import Flow, Role, flow_of, flows_in
 from exportslim.graph.nodes import (
     index_of,
@@ -60,7 +59,7 @@ def _erase(context: Context, dead: list[Node], unwanted: dict[Flow, set[int]], l
         if operands:
             editor.drop_operands(flow, operands)
     for node in dead:
-        if (flow := editor.caller(node.graph)) is None or flow.call in live:
+        if (caller := editor.caller(node.graph)) is None or caller.call in live:
             editor.erase(node)
 
 
@@ -70,7 +69,7 @@ def _dead_operands(flow: Flow, live: set[Node]) -> set[int]:
 
 def _live_nodes(context: Context) -> set[Node]:
     editor = context.editor
-    waiting: list[object] = [*returned(editor.module.graph)]
+    waiting = returned(editor.module.graph)
     for node in editor.nodes():
         if is_checked_metadata(node):  # it can fail only on what the caller passes
             spec = editor.signature.specs.get(source_of(node)) if editor.signature else None
@@ -119,9 +118,8 @@ def _needed_to_run(flow: Flow, context: Context) -> Iterator[object]:
     operands = flow.operands
     for role in (Role.CARRY, Role.SLICED):
         of_role = [operand for operand in operands if operand.role is role]
-        if of_role and not (
-            role is Role.CARRY and min(results_of(flow.call), default=len(operands)) < flow.carries
-        ):
+        has_one = role is Role.CARRY and any(index < flow.carries for index in results_of(flow.call))
+        if of_role and not has_one:
             yield from max(of_role, key=lambda operand: any(inside.users for inside in operand.inside)).inside
     if not context.is_pure(flow.call) and value_of(flow.call):
         yield from _result(flow, 0)
@@ -134,9 +132,6 @@ def _read_sizes_from_inputs(context: Context) -> None:
     """A tensor that is only asked for its size would stay alive, and keep its layout."""
     for node in context.editor.nodes():
         if name_of(node) == "sym_size" and source_of(node).op != "placeholder":
-            size = value_of(node)
-            spelled = (
-                isinstance(size, torch.SymInt) and not (expression := private.expression_of(size)).is_number
-            )
-            if spelled and node.users and context.editor.symbols(node.graph).can_spell(expression):
+            size, symbols = value_of(node), context.editor.symbols(node.graph)
+            if node.users and not sizes.is_static(size) and symbols.can_spell(private.expression_of(size)):
                 context.replace(node, context.builder(node).size(size), "read a size from the inputs")

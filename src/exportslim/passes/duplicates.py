@@ -9,7 +9,7 @@ new version at each write, which is part of its readers' keys, so this is safe o
 import collections
 from collections.abc import Callable, Hashable
 
-from torch.fx import Graph, Node
+from torch.fx import GraphModule, Node
 
 from exportslim.analysis import effects
 from exportslim.analysis.aliases import Storages, viewed_by
@@ -24,18 +24,18 @@ _LARGEST_COMPARED = 4096  # bytes of a constant that counts as equal to another 
 
 def fuse_duplicates(context: Context, in_scope: Callable[[Node], bool] = lambda node: True) -> None:
     for module in list(context.editor.modules()):
-        _Numbering(context, module.graph, in_scope).fuse()
+        _Numbering(context, module, in_scope).fuse()
 
 
 class _Numbering:
-    def __init__(self, context: Context, graph: Graph, in_scope: Callable[[Node], bool]):
-        self.context, self.graph, self.in_scope = context, graph, in_scope
-        self.storages = Storages(graph)
+    def __init__(self, context: Context, module: GraphModule, in_scope: Callable[[Node], bool]):
+        self.context, self.graph, self.in_scope = context, module.graph, in_scope
+        self.storages = Storages(self.graph)
         self.versions: collections.Counter[Node] = collections.Counter()
         self.numbers: dict[Node, int] = {}
         self.known: dict[Hashable, int] = {}
-        carried = [x for flow in flows_in(graph.owning_module) for x in flow.values(Role.CARRY)]
-        self.exposed = viewed_by(returned(graph) + carried)  # each must keep memory of its own
+        carried = [x for flow in flows_in(module) for x in flow.values(Role.CARRY)]
+        self.exposed = viewed_by(returned(self.graph) + carried)  # each must keep memory of its own
 
     def fuse(self) -> None:
         firsts: dict[Hashable, Node] = {}
@@ -70,13 +70,9 @@ class _Numbering:
             return node.op, node.target
         if node.op != "call_function" or not self._is_a_value(node):
             return node
-        operands = (node.args, node.kwargs)
-        semantics = (
-            context.target.semantic_key(node)
-            if context.target.semantic_key and not is_getitem(node)
-            else None
-        )
-        return node.target, key_of(operands, self._number), key_of(semantics)
+        semantic_key = context.target.semantic_key
+        semantics = semantic_key(node) if semantic_key and not is_getitem(node) else None
+        return node.target, key_of((node.args, node.kwargs), self._number), key_of(semantics)
 
     def _number(self, node: Node) -> Hashable:
         return self.numbers[node], self.versions[self.storages.of(node)]

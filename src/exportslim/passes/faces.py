@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from functools import partial
 
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
@@ -37,11 +38,7 @@ def remove_unused_parameters_pass(program: ExportedProgram) -> ExportedProgram:
     """A new program without the parameters that are dead at any depth, or the dead code that read them."""
     check_is_program(program)
     editor = Editor(program)
-    _run(
-        Context(editor, GENERIC),
-        "dead_code",
-        lambda context: remove_dead_code(context, [InputKind.PARAMETER]),
-    )
+    _run(Context(editor, GENERIC), "dead_code", partial(remove_dead_code, kinds=[InputKind.PARAMETER]))
     return editor.finish_program()
 
 
@@ -72,7 +69,7 @@ class _Face(PassBase):
     @property
     def __name__(self) -> str:
         """Arm's pass manager refuses a pass without one."""
-        return type(self).__name__
+        return type(self).__qualname__
 
     def call(self, graph_module: GraphModule) -> PassResult:
         if not isinstance(graph_module, GraphModule):
@@ -85,7 +82,7 @@ class _Face(PassBase):
                 'No node has meta["val"], which holds its shape. Pass a graph that was exported.'
             )
         editor = Editor(graph_module)
-        _run(Context(editor, self._target, self._trusted), type(self).__name__, self._rewrite)
+        _run(Context(editor, self._target, self._trusted), self.__name__, self._rewrite)
         result = editor.finish_module()
         modified = not same_structure(result, graph_module)
         return PassResult(result if modified else graph_module, modified)
@@ -118,18 +115,15 @@ class FuseDuplicateUsersPass(_Face):
     ):
         self._allowed = None if allowed_targets is None else _operators(allowed_targets)
         self._excluded = _operators(excluded_targets or ())
-        self._target, self._trusted = (
-            replace(GENERIC, semantic_key=semantic_key),
-            self._allowed or frozenset(),
-        )
+        self._target = replace(GENERIC, semantic_key=semantic_key)
+        self._trusted = self._allowed or frozenset()
 
     def _rewrite(self, context: Context) -> None:
         fuse_duplicates(context, self._in_scope)
 
     def _in_scope(self, node: Node) -> bool:
-        return (self._allowed is None or _is_among(node, self._allowed)) and not _is_among(
-            node, self._excluded
-        )
+        is_allowed = self._allowed is None or _is_among(node, self._allowed)
+        return is_allowed and not _is_among(node, self._excluded)
 
 
 def _elements_computed(work: Work) -> float:

@@ -9,15 +9,15 @@ Where a group would grow the file past the budget, its most inflating results st
 import collections
 from typing import Any
 
-import networkx
 import torch
+from networkx.utils import UnionFind
 from torch.fx import Node, map_arg
 
 from exportslim.analysis.costs import shape_only_operand, value_operands
 from exportslim.analysis.limits import too_much_to_fold
 from exportslim.graph import sizes
 from exportslim.graph.families import is_reshape
-from exportslim.graph.nodes import bytes_of, is_tensor, shape_of, value_of
+from exportslim.graph.nodes import bytes_of, is_tensor, shape_of, source_of, value_of
 from exportslim.graph.quantization import is_dequantize
 from exportslim.passes.context import Context
 
@@ -40,7 +40,7 @@ def fold_constants(context: Context) -> None:
 
 
 def _connected(context: Context, static: list[Node]) -> list[list[Node]]:
-    classes = networkx.utils.UnionFind()
+    classes: UnionFind[Node] = UnionFind()
     for node in static:
         classes.union(node, *map(context.editor.outermost, value_operands(node)))
     groups = collections.defaultdict(list)
@@ -71,8 +71,11 @@ class _Group:
         return sum(map(bytes_of, self.results)) - sum(self._freed().values())
 
     def fit(self) -> None:
+        # What was read for its shape alone has gone with its reader, if that one's group folded first.
+        self.nodes = {node: None for node in self.nodes if node not in self.editor.erased}
         while self.nodes and self.growth > max(self.context.room, 0):
-            freed, replaces = self._freed(), {}
+            freed = self._freed()
+            replaces: dict[Node, int] = {}  # the bytes of freed constants behind each node
             for node in self.nodes:
                 sources = [self.editor.outermost(x) for x in value_operands(node)]
                 replaces[node] = sum(replaces.get(x, freed.get(x, 0)) for x in sources)
@@ -119,4 +122,6 @@ class _Group:
         target: Any = node.target
         with torch.no_grad():
             # A view's operand may no longer lie as the view needs.
-            return args[0].reshape(shape_of(node)) if is_reshape(node) else target(*args, **kwargs)
+            return (
+                real(source_of(node)).reshape(shape_of(node)) if is_reshape(node) else target(*args, **kwargs)
+            )

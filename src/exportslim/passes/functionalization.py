@@ -19,7 +19,7 @@ from exportslim.graph import private, strides
 from exportslim.graph.builder import Builder, provenance_of
 from exportslim.graph.dialect import Dialect
 from exportslim.graph.editor import Editor
-from exportslim.graph.nodes import dtype_of, is_tensor, name_of, operator_of, placeholders, returned, value_of
+from exportslim.graph.nodes import is_tensor, name_of, operator_of, placeholders, returned, value_of
 
 
 def respell_private_writes(editor: Editor) -> None:
@@ -79,7 +79,8 @@ def _writes_through_a_silent_alias(editor: Editor) -> bool:
 
 
 def _out_of_place(node: Node) -> Any | None:
-    operator, name = operator_of(node), name_of(node)
+    operator: Any = operator_of(node)
+    name = name_of(node)
     if operator is not node.target or "::" in name or not name.endswith("_") or not is_tensor(node):
         return None
     if effects.is_random(node) or (torch.Tag.inplace_view in operator.tags and name != "detach_"):
@@ -111,12 +112,8 @@ def _is_private(write: Node, places: dict[Node, int]) -> bool:
 def _respell(editor: Editor, write: Node, twin: Any, places: dict[Node, int]) -> None:
     (target,) = effects.written_by(write)
     new = Builder(editor, write).call(twin, *write.args, **write.kwargs)
-    same_shape = value_of(new).dim() == value_of(write).dim()
-    if (
-        dtype_of(new) != dtype_of(write)
-        or not same_shape
-        or not strides.lies_like(value_of(new), value_of(write))
-    ):
+    now, was = value_of(new), value_of(write)
+    if now.dtype != was.dtype or now.dim() != was.dim() or not strides.lies_like(now, was):
         editor.erase(new)
         return
     new.meta = write.meta | new.meta

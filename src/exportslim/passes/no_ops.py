@@ -57,7 +57,7 @@ def _possible_equals(context: Context, node: Node) -> list[Any]:
     if name in ("copy", "slice_scatter"):
         return [args["src"]]
     if name in ("constant_pad_nd", "pad", "roll"):
-        return first if all(amount == 0 for amount in args.get("pad", args.get("shifts"))) else []
+        return first if all(amount == 0 for amount in args["shifts" if name == "roll" else "pad"]) else []
     if name.startswith("upsample_"):
         return first if all(value is None for key, value in args.items() if key.startswith("scale")) else []
     if name in _ARITHMETIC and args.get("alpha", 1) == 1 and args.get("rounding_mode") is None:

@@ -10,6 +10,7 @@ again, in order, and adds a copy wherever someone can tell the difference:
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.export.graph_signature import OutputKind
@@ -61,15 +62,15 @@ def promises_of(editor: Editor) -> list[Promise]:
 
 
 def promises_across_retracing(old: list[Promise], before: Editor, after: Editor) -> list[Promise]:
-    """Functionalization drops the copy into a buffer, and with it what kept others from aliasing the buffer."""
+    """Retracing drops the copy into a buffer, and with it what kept others from aliasing the buffer."""
     places = [
         [i for i, spec in enumerate(editor.output_specs) if spec.kind is OutputKind.USER_OUTPUT]
         for editor in (before, after)
     ]
-    moved = dict(zip(*places, strict=True))
+    moved: dict[Any, int] = dict(zip(*places, strict=True))
     kept = [Promise(None, frozenset()) for _ in after.output_specs]
     for i, j in moved.items():
-        kept[j] = Promise(old[i].value, frozenset(moved.get(x, x) for x in old[i].shares))  # type: ignore[call-overload]
+        kept[j] = Promise(old[i].value, frozenset(moved.get(x, x) for x in old[i].shares))
     return kept
 
 
@@ -130,16 +131,16 @@ class Settling:
 
     def _run_again(self, node: Node) -> None:
         if isinstance(value_of(node), torch.Tensor | list | tuple):
-            self.editor.set_value(node, self.editor.evaluate(node.target, node.args, node.kwargs))  # type: ignore[arg-type]
+            self.editor.set_value(node, self.editor.evaluate(node.target, node.args, node.kwargs))
 
     def _settle_reshape(self, node: Node) -> None:
         borrowed = self.editor.dialect is Dialect.CORE and name_of(node) == "reshape"
         if node not in self.editor.stale and not borrowed:
             return
         if borrowed or name_of(node) in _NEEDS_STRIDES:
-            size = shape_of(node) if name_of(node) == "view_as" else node.args[1]
+            size: Any = shape_of(node) if name_of(node) == "view_as" else node.args[1]
             builder, x = self.context.builder(node), source_of(node)
-            node.target, node.args = aten.reshape.default, (x, [builder.size(item) for item in size])  # type: ignore[union-attr]
+            node.target, node.args = aten.reshape.default, (x, [builder.size(item) for item in size])
             if self.editor.dialect is Dialect.CORE:
                 if not owners(self.editor, node) & owners(self.editor, x):
                     self._copy(Use(node, (0, None)), None, "a view needs it")
@@ -161,19 +162,14 @@ class Settling:
                 continue
             inside = value_of(operand.inside[0])
             if operand.role is Role.CARRY or any(map(pin_of, operand.inside)):
-                overlaps = operand.role is Role.CARRY and any(
-                    isinstance(label, int) for label in shared.of(x)
-                )
-                if operand.role is not Role.SLICED and (
-                    overlaps or not strides.lies_like(value_of(x), inside)
-                ):
-                    self._copy(operand.use, inside, _OWN_MEMORY if overlaps else _SAME_STRIDES)
+                if operand.role is Role.CARRY and any(isinstance(label, int) for label in shared.of(x)):
+                    self._copy(operand.use, inside, _OWN_MEMORY)
+                elif operand.role is not Role.SLICED and not strides.lies_like(value_of(x), inside):
+                    self._copy(operand.use, inside, _SAME_STRIDES)
             elif flow.call in self.editor.stale and not sizes.is_empty(shape_of(x)):
-                value = (
-                    self.editor.evaluate(aten.select.int, (x, 0, 0), {})
-                    if operand.role is Role.SLICED
-                    else value_of(x)
-                )
+                value = value_of(x)
+                if operand.role is Role.SLICED:
+                    value = self.editor.evaluate(aten.select.int, (x, 0, 0), {})
                 for placeholder in operand.inside:
                     self.editor.set_value(placeholder, value)
             shared.add(index, operand.use.value)
@@ -192,11 +188,8 @@ class Settling:
                 expected = value_of(flow.operands[index].inside[0])
             elif not flow.convention.is_loop:
                 expected = value_of(flow.call)[index]
-            if x not in self.tolerated and (
-                shared.of(x)
-                or (sizes.is_empty(shape_of(x)) and effects.may_alias(x))
-                or x.op != "call_function"
-            ):
+            is_empty_view = sizes.is_empty(shape_of(x)) and effects.may_alias(x)
+            if x not in self.tolerated and (shared.of(x) or is_empty_view or x.op != "call_function"):
                 self._copy(use, expected, _OWN_MEMORY)
             elif expected is not None and not strides.lies_like(value_of(x), expected):
                 self._copy(use, expected, _SAME_STRIDES)
@@ -204,12 +197,12 @@ class Settling:
 
     def _keep_promises(self) -> None:
         shared, specs = _Sharing(self.editor), self.editor.output_specs
-        written = {index: self.editor.written_input(spec) for index, spec in enumerate(specs)}
+        written: dict[Hashable, str | None] = dict(enumerate(map(self.editor.written_input, specs)))
         for use, x in list(operands_of(output_node(self.editor.module.graph))):
             index = use.slot[1] or 0
             promise, shares = self.promises[index], shared.of(x)
             # A result that is the new value of a buffer is returned as the buffer itself.
-            news = {written.get(s) or s for s in shares - promise.shares} - promise.shares  # type: ignore[call-overload]
+            news = {written.get(s) or s for s in shares - promise.shares} - promise.shares
             if written.get(index):  # it is copied into place, so it need only survive the other such copies
                 news &= set(written.values()) - ({x.name} & {written[index]})
                 news = {name for name in news if name in shares}
@@ -236,10 +229,8 @@ class Settling:
         elif self.editor.dialect is Dialect.EDGE:
             copy = builder.clone(x)  # it has no views to lie otherwise with
         else:
-            copy = builder.call(aten.permute.default, x, order)
-            copy = builder.call(
-                aten.permute.default, builder.clone(copy), [order.index(d) for d in range(len(order))]
-            )
+            copy = builder.clone(builder.call(aten.permute.default, x, order))
+            copy = builder.call(aten.permute.default, copy, [order.index(d) for d in range(len(order))])
         self.editor.rewire(use, copy)
         self.context.journal.skipped(copy, reason)
         if notes := self.context.removed_copies.get(x):

@@ -9,6 +9,7 @@ infinity is not zero.
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -102,7 +103,8 @@ def _stacking_of(context: Context, x: Node) -> _Stacking | None:
     if phases is None or phases.dim != 1 or phases.steps[:2] != [1, 1]:
         return None
     places = torch.arange(shape[1]).reshape(-1, *phases.steps[2:])
-    order = [place for start in phases.starts for place in places[(slice(None), *start[2:])].tolist()]
+    corners: list[Any] = [(slice(None), *start[2:]) for start in phases.starts]
+    order = [place for corner in corners for place in places[corner].tolist()]
     return _Stacking(phases.source, phases.steps[2:], order)
 
 
@@ -111,7 +113,7 @@ def _stacking_of_chain(chain: list[Node]) -> _Stacking | None:
     before = shape_of(source)
     if moves is None or moves.repeats or len(before) != len(shape) or not sizes.is_static(*before[1:]):
         return None
-    steps = [sizes.quotient(old, new) for old, new in zip(before[2:], shape[2:], strict=True)]
+    steps: list[Any] = [sizes.quotient(old, new) for old, new in zip(before[2:], shape[2:], strict=True)]
     axes = moves.by_axis(shape)
     if axes is None or None in steps or max(steps) == 1 or not sizes.same(before[0], shape[0]):
         return None
@@ -120,7 +122,7 @@ def _stacking_of_chain(chain: list[Node]) -> _Stacking | None:
     factors = [factor for axis in axes[1:] for factor in axis]
     if any((extent - 1) * stride >= len(sample) for extent, stride in factors) or len(axes[0]) > 1:
         return None
-    taken = sample.as_strided(*zip(*factors, strict=True)).reshape(shape[1], -1)
+    taken = sample.as_strided([f.extent for f in factors], [f.stride for f in factors]).reshape(shape[1], -1)
     split = sample.reshape(before[1], *itertools.chain(*zip(shape[2:], steps, strict=True)))
     planes = split.permute(0, *range(2, split.dim(), 2), *range(1, split.dim(), 2)).reshape(shape[1], -1)
     places = {first: place for place, first in enumerate(planes[:, 0].tolist())}

@@ -31,15 +31,10 @@ class Spelling:
     def nodes(self, source: Shape) -> int:
         permuted = [self.split[dim] for dim in self.order]
         moves = list(self.order) != sorted(self.order)
-        if self.expanded is None or self.before_expand is None:
-            reshapes = [(source, self.split), (permuted, self.shape)] if moves else [(source, self.shape)]
-        else:
-            reshapes = (
-                [(source, self.split), (permuted, self.before_expand)]
-                if moves
-                else [(source, self.before_expand)]
-            )
-            reshapes.append((self.expanded, self.shape))
+        stops = [source, *([self.split, permuted] if moves else [])]
+        if self.expanded is not None and self.before_expand is not None:
+            stops += [self.before_expand, self.expanded]
+        reshapes = zip(stops[::2], [*stops[1::2], self.shape], strict=True)
         return moves + (self.expanded is not None) + sum(not sizes.same_shape(*pair) for pair in reshapes)
 
     def build(self, builder: Builder, x: Node) -> Node:
@@ -56,11 +51,9 @@ def spell(
     """None where it would take a higher rank than the target allows."""
     limit = max(context.target.max_rank, len(source), len(shape))
     distinct = IndexMap.of(factor for factor in moves.factors if not factor.repeats)
-    expansion = _expansion(moves, shape) if moves.repeats else (None, None)
-    permuted = shape if expansion[0] is None else expansion[0]
-    options = [
-        Spelling(split, order, *expansion, shape) for split, order in _permutes(distinct, source, permuted)
-    ]
+    before, after = _expansion(moves, shape) if moves.repeats else (None, None)
+    permutes = _permutes(distinct, source, shape if before is None else before)
+    options = [Spelling(split, order, before, after, shape) for split, order in permutes]
     options = [option for option in options if max(len(option.split), len(option.expanded or ())) <= limit]
     return min(options, key=lambda option: (option.cost(context, dtype), option.nodes(source)), default=None)
 
@@ -68,9 +61,8 @@ def spell(
 def _expansion(moves: IndexMap, shape: Shape) -> tuple[Shape, Shape]:
     axes = moves.by_axis(shape)
     if axes is not None and all(len({factor.repeats for factor in axis}) <= 1 for axis in axes):
-        return [
-            1 if axis and axis[0].repeats else size for axis, size in zip(axes, shape, strict=True)
-        ], shape
+        once = [1 if axis and axis[0].repeats else size for axis, size in zip(axes, shape, strict=True)]
+        return once, shape
     before: list[sizes.Size] = []
     after: list[sizes.Size] = []
     for index, factor in enumerate(moves.factors):
@@ -90,10 +82,7 @@ def _permutes(moves: IndexMap, source: Shape, shape: Shape) -> Iterator[tuple[Sh
     places = _by_stride(moves.factors)
     inverse = _inverse(moves.factors, places).by_axis(source)
     if inverse is not None and all(len(axis) <= 1 for axis in inverse):
-        order = sorted(
-            (dim for dim in range(len(source)) if inverse[dim]),
-            key=lambda d: -sizes.hint(inverse[d][0].stride),
-        )
+        order = _axes_by_stride(inverse)
         units = [dim for dim in range(len(source)) if not inverse[dim]]
         if len(shape) == len(source) and sum(map(sizes.is_one, shape)) == len(units):
             yield source, [(units if sizes.is_one(size) else order).pop(0) for size in shape]
@@ -101,14 +90,16 @@ def _permutes(moves: IndexMap, source: Shape, shape: Shape) -> Iterator[tuple[Sh
             yield source, units + order
     axes = moves.by_axis(shape)
     if axes is not None and all(len(axis) <= 1 for axis in axes):
-        taken = iter(
-            sorted(
-                (dim for dim in range(len(shape)) if axes[dim]), key=lambda d: -sizes.hint(axes[d][0].stride)
-            )
-        )
+        taken = iter(_axes_by_stride(axes))
         lying = [next(taken) if axes[dim] else dim for dim in range(len(shape))]
         yield [shape[dim] for dim in lying], [lying.index(dim) for dim in range(len(shape))]
     yield [moves.factors[index].extent for index in places], [places.index(i) for i in range(len(places))]
+
+
+def _axes_by_stride(axes: Sequence[Sequence[Factor]]) -> list[int]:
+    """Those longer than one, which have one factor each."""
+    long = [dim for dim, axis in enumerate(axes) if axis]
+    return sorted(long, key=lambda dim: -sizes.hint(axes[dim][0].stride))
 
 
 def _by_stride(factors: Sequence[Factor]) -> list[int]:

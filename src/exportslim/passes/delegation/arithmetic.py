@@ -14,7 +14,7 @@ from exportslim.passes.delegation.forms import Form, apply_forms
 
 aten = torch.ops.aten
 
-_WITH_TENSOR = {
+_WITH_TENSOR: dict[object, object] = {
     aten.add.Scalar: aten.add.Tensor,
     aten.sub.Scalar: aten.sub.Tensor,
     aten.mul.Scalar: aten.mul.Tensor,

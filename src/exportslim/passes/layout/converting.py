@@ -103,11 +103,8 @@ def _why_not(end: End, key: Order) -> str:
     site = end.party.site
     name = "the value that crosses a body's border" if site.border else label_of(site.node)
     if site.obstacle:
-        return (
-            site.obstacle
-            if site.node.op == "output" or name in site.obstacle
-            else f"{name} is fixed ({site.obstacle})"
-        )
+        says_all = site.node.op == "output" or name in site.obstacle
+        return site.obstacle if says_all else f"{name} is fixed ({site.obstacle})"
     if end.layout_for(key) is None:
         return f"{name} cannot work in the other layout"
     return f"moving it past {name} would save nothing"

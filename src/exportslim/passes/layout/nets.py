@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch.fx import Node
 
@@ -90,8 +91,8 @@ class Network:
         self._prices: dict[Hashable, float] = {}
         for permute in self.permutes:
             net, axes = self._behind(source_of(permute))
-            order = order_of(permute) if name_of(permute) in PERMUTES else permute.args[1]
-            self._through[permute] = net, tuple(axes[dim] for dim in order)  # type: ignore[union-attr, index]
+            order: Any = order_of(permute) if name_of(permute) in PERMUTES else permute.args[1]
+            self._through[permute] = net, tuple(axes[dim] for dim in order)
             net.permutes.append(permute)
         for site in context.sites() if self.permutes else ():
             if site.node not in self.permutes:
@@ -100,12 +101,8 @@ class Network:
     def _is_absorbed(self, node: Node) -> bool:
         if name_of(node) not in PERMUTES and node.target not in self.permute_targets:
             return False
-        source = source_of(node)
-        if (
-            not self.context.target.moves_quantized
-            and is_dequantize(source)
-            and self.context.costs.is_weight(source)
-        ):
+        context, source = self.context, source_of(node)
+        if not context.target.moves_quantized and is_dequantize(source) and context.costs.is_weight(source):
             return False  # it is how the backend knows a decomposed linear layer
         return self.context.is_free(node) and not sizes.is_empty(shape_of(node))
 
@@ -124,10 +121,8 @@ class Network:
         layout = None if static else arranging.original_layout(site)
         sources = [self._behind(port.node) for port in site.inputs]
         # A backend wants its weight on the right of a product.
-        may_transpose = bool(site.rule.commutes) and not any(
-            costs.is_weight(net.tensor) for net, _ in sources
-        )
-        party = Party(site, layout, layout, may_transpose)
+        weights = (costs.is_weight(net.tensor) for net, _ in sources)
+        party = Party(site, layout, layout, may_transpose=bool(site.rule.commutes) and not any(weights))
         self.parties.append(party)
         for port, (net, axes) in zip(site.inputs, sources, strict=True):
             party.ends.append(End(party, port, net, axes, port.node if port.node in self.permutes else None))

@@ -8,7 +8,7 @@ then meet: one that two of them lead into, or that more movement follows.
 
 import collections
 
-import networkx
+from networkx.utils import UnionFind
 from torch.fx import Node
 
 from exportslim.analysis.index_maps import is_mapped
@@ -23,7 +23,7 @@ from exportslim.passes.context import Context
 
 def unflatten_regions(context: Context) -> None:
     shapes: dict[Node, Shape] = {}  # of a region's entries and members, as they would be before the reshape
-    regions = networkx.utils.UnionFind()
+    regions: UnionFind[Node] = UnionFind()
     for node in context.editor.nodes():
         if _is_entry(context, node):
             shapes[node] = shape_of(source_of(node))

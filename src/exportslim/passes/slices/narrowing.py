@@ -61,11 +61,7 @@ class _Pieces:
         assert tensor not in self.made, f"no piece of {tensor.name} holds what is asked of it"
         constant = self.context.editor.constant(tensor)
         static = all(sizes.is_static(span.start, span.count) for span in box)
-        if (
-            constant is None
-            or not static
-            or is_whole(box, shape_of(tensor))
-            or not self.context.has_room_to_change(tensor)
-        ):
+        is_static_part = static and not is_whole(box, shape_of(tensor))
+        if constant is None or not is_static_part or not self.context.has_room_to_change(tensor):
             return builder.crop(tensor, box)
         return builder.constant(constant[tuple(slice(s.start, s.last + 1, s.step) for s in box)], like=tensor)
