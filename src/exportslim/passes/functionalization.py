@@ -79,11 +79,11 @@ def _writes_through_a_silent_alias(editor: Editor) -> bool:
 
 
 def _out_of_place(node: Node) -> Any | None:
-    operator: Any = operator_of(node)
-    name = name_of(node)
-    if operator is not node.target or "::" in name or not name.endswith("_") or not is_tensor(node):
+    operator, name = operator_of(node), name_of(node)
+    if operator is None or "::" in name or not name.endswith("_") or not is_tensor(node):
         return None
-    if effects.is_random(node) or (torch.Tag.inplace_view in operator.tags and name != "detach_"):
+    changes_shape = torch.Tag.inplace_view in operator.tags and name != "detach_"
+    if operator is not node.target or effects.is_random(node) or changes_shape:
         return None
     schema = private.schema_of(operator)
     name = name.replace("__i", "__") if name.startswith("__i") else name[:-1]
