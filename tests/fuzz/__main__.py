@@ -4,7 +4,9 @@ import argparse
 import gc
 import itertools
 import logging
+import math
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -23,6 +25,7 @@ def _options():
     parser = argparse.ArgumentParser("python -m tests.fuzz", description="Check optimize on random programs.")
     parser.add_argument("--programs", type=int, default=10_000, help="how many to check")
     parser.add_argument("--seed", type=int, default=0, help="the first seed; each gives about nine programs")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="stop early after this long")
     parser.add_argument("--faults", type=Path, default=Path("faults"), help="the folder for faulty programs")
     parser.add_argument("--shrink", action="store_true", help="shrink each faulty program, which is slow")
     mode = parser.add_mutually_exclusive_group()
@@ -41,9 +44,15 @@ def _is_faulty(text):
     return False
 
 
+def _within_limits(trials, options):
+    deadline = time.monotonic() + 60 * options.minutes
+    timely = itertools.takewhile(lambda _: time.monotonic() < deadline, trials)
+    return enumerate(itertools.islice(timely, options.programs), 1)
+
+
 def _hunt(options):
     campaign, faults = Campaign(options.seed), 0
-    for number, (seed, text, trial) in enumerate(itertools.islice(campaign.trials(), options.programs), 1):
+    for number, (seed, text, trial) in _within_limits(campaign.trials(), options):
         try:
             campaign.check(trial)
         except FAULTS as fault:
@@ -64,8 +73,7 @@ def _hunt(options):
 
 def _try_plants(options):
     hidden = list(PLANTS)
-    trials = itertools.islice(Campaign(options.seed).trials(), options.programs)
-    for number, (_, _, trial) in enumerate(trials, 1):
+    for number, (_, _, trial) in _within_limits(Campaign(options.seed).trials(), options):
         if caught := [name for name in hidden if shows(name, trial)]:
             check(trial, follow_up=False)  # or the fault is not the plant's
         for name in caught:
@@ -82,6 +90,7 @@ def main():
     options = _options()
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)
+    gc.freeze()
     if options.replay:
         print(check(prepare(options.replay.read_text())))
         return False
