@@ -10,7 +10,7 @@ from torch.nn import functional
 import exportslim
 from exportslim.lowering.runtime import LoadedMethod
 from tests.kit import Model, calls, count, export, optimized, randn
-from tests.quantizing import DQ
+from tests.quantizing import DQ, dq, q
 from tests.targets.pt2e import error_of, quantized, stored, xnnpack_config, xnnpack_quantizer
 
 pytest.importorskip("executorch")
@@ -52,6 +52,13 @@ def test_a_quantized_program_stays_one_delegate(is_dynamic):
     assert lowered.report.lowering.partitions == 1
     assert not {call.operator for call in lowered.report.lowering.undelegated} - {"select"}
     assert error_of(LoadedMethod(lowered.buffer)(x)[0], program.module()(x)) < 0.03
+
+
+def test_a_view_that_ends_up_between_two_scales_still_loads():
+    model, x = lambda x: dq(q(dq(q(x.sin())).view(2, 12).chunk(1)[0], 0.1), 0.1), randn(4, 6)
+    torch.testing.assert_close(
+        LoadedMethod(exportslim.lower(export(model, x)).buffer)(x)[0], model(x), atol=0.11, rtol=0
+    )
 
 
 def test_a_sliced_weight_stays_integers_and_each_unit_stays_whole():

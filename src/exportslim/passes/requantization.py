@@ -12,6 +12,7 @@ from torch.fx import Node
 from exportslim.analysis.identity import key_of
 from exportslim.analysis.index_maps import is_mapped
 from exportslim.graph import sizes
+from exportslim.graph.builder import Builder
 from exportslim.graph.families import SLICES, is_reshape, slice_of
 from exportslim.graph.nodes import arguments, dtype_of, is_getitem, is_tensor, name_of, shape_of, source_of
 from exportslim.graph.quantization import is_dequantize, is_quantize, parameters_of
@@ -112,22 +113,34 @@ def _range_of(codes: Node) -> tuple[int, int]:
 
 def wrap_integer_movement(context: Context) -> None:
     """For a backend that takes movement only as a unit: ``permute(q(x)) -> q(permute(dq(q(x))))``."""
-    for node in context.candidates(
-        lambda node: _only_moves(node) and is_tensor(node) and not is_getitem(node)
-    ):
-        quantize = source_of(node)
-        if (
-            name_of(quantize) != "quantized_decomposed::quantize_per_tensor"
-            or len(quantize.all_input_nodes) > 1
-        ):
-            continue
-        builder = context.builder(node)
+    for node in context.candidates(_rescales_as_it_moves):
+        builder, dequantize = context.builder(node), source_of(node)
+        codes = _moving(builder, node, source_of(dequantize))
+        context.editor.replace(node, builder.rebuild(dequantize, {"input": codes}))
+        context.discard([node])
+    for node in context.candidates(lambda node: _moves_result_of(node, "quantize")):
+        builder, quantize = context.builder(node), source_of(node)
         dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor.default
-        real = builder.call(dequantize, quantize, *parameters_of(quantize))
-        moved = (
-            builder.reshape(real, shape_of(node))
-            if is_reshape(node)
-            else builder.rebuild(node, {"self": real})
-        )
+        moved = _moving(builder, node, builder.call(dequantize, quantize, *parameters_of(quantize)))
         context.editor.replace(node, builder.rebuild(quantize, {"input": moved}))
         context.discard([node])
+
+
+def _moves_result_of(node: Node, conversion: str) -> bool:
+    if not _only_moves(node) or not is_tensor(node) or is_getitem(node):
+        return False
+    source = source_of(node)
+    is_static = len(source.all_input_nodes) == 1
+    return is_static and name_of(source) == f"quantized_decomposed::{conversion}_per_tensor"
+
+
+def _rescales_as_it_moves(node: Node) -> bool:
+    """XNNPACK takes ``q(view(dq(x)))`` as a unit, and then fails to load it if the two scales differ."""
+    return _moves_result_of(node, "dequantize") and any(
+        is_quantize(user) and parameters_of(user)[:2] != parameters_of(source_of(node))[:2]
+        for user in node.users
+    )
+
+
+def _moving(builder: Builder, move: Node, x: Node) -> Node:
+    return builder.reshape(x, shape_of(move)) if is_reshape(move) else builder.rebuild(move, {"self": x})
