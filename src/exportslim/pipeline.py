@@ -11,6 +11,7 @@ from exportslim.analysis.limits import check_limits
 from exportslim.errors import InputError
 from exportslim.graph.copying import same_structure
 from exportslim.graph.editor import Editor
+from exportslim.graph.journal import Note
 from exportslim.graph.nodes import output_node
 from exportslim.graph.signature import check_is_program
 from exportslim.passes import delegation, functionalization
@@ -63,6 +64,7 @@ EXTRA_PASSES: dict[str, Pass] = {
 }
 PASS_NAMES = (*PASSES, *EXTRA_PASSES)
 
+_MOST_SETTLINGS = 4
 _NOT_WORTH_IT = (
     "nothing was changed: keeping the results' memory formats and aliases would cost more than it saves"
 )
@@ -105,6 +107,18 @@ class Optimizer:
             self._written |= written_state(method)
 
     def run(self, program: ExportedProgram) -> Result:
+        slim, changes = program, list[Note]()
+        for _ in range(_MOST_SETTLINGS):
+            slim, made, reasons, left_work = self._rewrite_and_settle(slim)
+            changes += made
+            if not (made and left_work):
+                break
+        report = make_report(self.target, program.graph_module, slim.graph_module, changes, reasons)
+        return Result(slim, report, self.target, self.disabled)
+
+    def _rewrite_and_settle(
+        self, program: ExportedProgram
+    ) -> tuple[ExportedProgram, list[Note], list[Note], bool]:
         editor, promises = self._functional(program)
         context = Context(editor, self.target)
         settling, cost = Settling(context, promises), context.costs.total()
@@ -121,9 +135,7 @@ class Optimizer:
             reasons = editor.journal.reasons_for(set(editor.nodes()))
         elif same_structure(editor.module, program.graph_module):
             changes = []
-        slim = editor.finish_program()
-        report = make_report(self.target, program.graph_module, slim.graph_module, changes, reasons)
-        return Result(slim, report, self.target, self.disabled)
+        return editor.finish_program(), changes, reasons, settling.left_work
 
     def _functional(self, program: ExportedProgram) -> tuple[Editor, list[Promise]]:
         editor = Editor(program, self._written)

@@ -14,7 +14,7 @@ import torch
 
 from exportslim.pipeline import PASS_NAMES
 from tests.fuzz.campaign import Campaign
-from tests.fuzz.plants import PLANTS, shows
+from tests.fuzz.plants import PLANTS, shown_by
 from tests.fuzz.promises import FAULTS, Refused, check, prepare
 from tests.fuzz.sampling import shrunk
 
@@ -32,6 +32,10 @@ def _options():
     mode.add_argument("--replay", type=Path, metavar="FILE", help="check one saved program")
     mode.add_argument("--plants", action="store_true", help="count the programs that each planted bug takes")
     return parser.parse_args()
+
+
+def _headline(fault):
+    return str(fault).strip().partition("\n")[0]
 
 
 def _is_faulty(text):
@@ -61,7 +65,7 @@ def _hunt(options):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.with_suffix(".txt").write_text(traceback.format_exc())
             path.write_text(shrunk(seed, text, _is_faulty) if options.shrink else text)
-            print(f"{path}: {str(fault).strip().splitlines()[:1]}", flush=True)
+            print(f"{path}: {_headline(fault)}", flush=True)
         if number % _PROGRESS_EVERY == 0:
             print(f"{number} programs, {faults} faults, at seed {seed}", flush=True)
             gc.freeze()  # torch's caches only grow, and scanning them again is most of a collection
@@ -74,11 +78,11 @@ def _hunt(options):
 def _try_plants(options):
     hidden = list(PLANTS)
     for number, (_, _, trial) in _within_limits(Campaign(options.seed).trials(), options):
-        if caught := [name for name in hidden if shows(name, trial)]:
+        if caught := shown_by(trial, hidden):
             check(trial, follow_up=False)  # or the fault is not the plant's
-        for name in caught:
+        for name, fault in caught.items():
             hidden.remove(name)
-            print(f"{number:7}  {name}", flush=True)
+            print(f"{number:7}  {name} ({_headline(fault)})", flush=True)
         if not hidden:
             break
     for name in hidden:

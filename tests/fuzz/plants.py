@@ -109,15 +109,26 @@ PLANTS = {
 def planted(name):
     path, stand_in = PLANTS[name]
     real = pkgutil.resolve_name(f"exportslim.{path}")
-    with mock.patch(f"exportslim.{path}", functools.wraps(real)(lambda *args: stand_in(real, *args))):
+    with mock.patch(f"exportslim.{path}", functools.wraps(real)(lambda *a, **k: stand_in(real, *a, **k))):
         yield
 
 
-def shows(name, trial):
-    """Whether a program that passes its check fails it with this bug."""
-    with planted(name):
+def fault_with(names, trial):
+    """What the check of a program raises with these bugs planted, if anything."""
+    with contextlib.ExitStack() as bugs:
+        for name in names:
+            bugs.enter_context(planted(name))
         try:
             check(trial, follow_up=False)
-        except FAULTS:
-            return True
-    return False
+        except FAULTS as fault:
+            return fault
+    return None
+
+
+def shown_by(trial, names):
+    """``{bug: fault}`` for each that fails the check by itself. Most programs show none, so halve."""
+    if not names or (fault := fault_with(names, trial)) is None:
+        return {}
+    if len(names) == 1:
+        return {names[0]: fault}
+    return shown_by(trial, names[: len(names) // 2]) | shown_by(trial, names[len(names) // 2 :])

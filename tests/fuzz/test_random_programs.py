@@ -7,7 +7,7 @@ import pytest
 
 from tests.fuzz.campaign import Campaign
 from tests.fuzz.on_runtime import check_on_runtime
-from tests.fuzz.plants import PLANTS, planted, shows
+from tests.fuzz.plants import PLANTS, planted, shown_by
 from tests.fuzz.promises import check
 from tests.fuzz.sampling import sample, shrunk
 from tests.kit import needs_executorch
@@ -46,7 +46,7 @@ def test_a_plant_names_a_function_that_exists_and_puts_it_back(name):
 @pytest.mark.parametrize("name", ["settling: results may alias", "settling: stale strides stay"])
 def test_random_programs_show_a_planted_bug(name):
     trials = itertools.islice(Campaign(0).trials(), 200)
-    telling = next(trial for _, _, trial in trials if shows(name, trial))
+    telling = next(trial for _, _, trial in trials if shown_by(trial, [name]))
     assert check(telling, follow_up=False).passes
 
 
