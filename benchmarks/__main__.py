@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from benchmarks.suites import flow, memory, models, npu, scale
+from benchmarks.suites import flow, memory, models, npu, rewrites, scale
 from benchmarks.suites.suite import Cells, Settings, Suite, failures
 from exportslim.cli.arguments import positive
 from exportslim.cli.screen import Screen, open_screen
@@ -22,6 +22,7 @@ _SUITES = {
     "architectures": models.ARCHITECTURES,
     "full-depth": models.FULL_DEPTH,
     "checkpoints": models.CHECKPOINTS,
+    "rewrites": rewrites.REWRITES,
     "flow": flow.FLOW,
     "npu": npu.NPU,
     "scale": scale.SCALE,

@@ -17,10 +17,10 @@ from exportslim.lowering.flow.emission import resize_carries, with_operands_unpl
 from exportslim.lowering.flow.outlining import Piece, outline, with_control_flow_exposed
 from exportslim.lowering.flow.stitching import stitch
 from exportslim.lowering.flow.while_loops import close_loops
-from exportslim.lowering.in_place import default_backend_config
 from exportslim.lowering.lowered import Lowered
 from exportslim.lowering.partitioning import GuardedPartitioner, read_past_copies, takes_control_flow
 from exportslim.lowering.request import Request
+from exportslim.lowering.state import default_backend_config, keep_initial_state
 from exportslim.pipeline import Optimizer
 from exportslim.report import Report, join_reports
 from exportslim.report.lowering_facts import LoweringFacts
@@ -92,6 +92,8 @@ def _emit(
     request: Request, edge: EdgeProgramManager, has_bodies: bool
 ) -> tuple[ExecutorchProgramManager, bytes]:
     config = request.backend_config or default_backend_config(edge)
+    for method in edge.methods:
+        keep_initial_state(edge.exported_program(method))
     if not has_bodies:
         emitted = edge.to_executorch(config)
         return emitted, emitted.buffer

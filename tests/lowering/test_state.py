@@ -1,6 +1,7 @@
 import torch
 
 import exportslim
+from exportslim.lowering.runtime import LoadedMethod
 from tests.kit import Model, export, randn
 
 CALLS = [(randn(1, 4), torch.tensor([position])) for position in (0, 2, 0)]
@@ -23,3 +24,10 @@ def test_a_cache_whose_old_value_is_read_later_is_copied():
         return m.cache.index_copy_(0, position, x).view(12).cumsum(0) - old
 
     assert not is_updated_in_place(step)
+
+
+def test_a_written_buffer_starts_as_it_was_exported():
+    x = torch.zeros(2)
+    program = export(Model(lambda m, x: x + m.calls.add_(1), calls=torch.full((1,), 5.0)), x)
+    method = LoadedMethod(exportslim.lower(program).buffer)
+    assert [method(x)[0].tolist() for _ in range(2)] == [[6, 6], [7, 7]]

@@ -1,10 +1,10 @@
-"""When a cache may be updated where it lies, and not copied out and back for each token."""
+"""Buffers that a method writes: what they start as, and when they may be updated where they lie."""
 
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from exportslim.graph.nodes import name_of, operands_of, returned, source_of
+from exportslim.graph.nodes import name_of, operands_of, placeholders, returned, source_of
 
 
 def default_backend_config(edge: EdgeProgramManager) -> ExecutorchBackendConfig:
@@ -23,3 +23,12 @@ def _replaces_its_buffer(program: ExportedProgram, update: Node) -> bool:
     buffer = signature.inputs_to_buffers.get(old.name)
     reads_once = len(old.users) == 1 and sum(x is old for _, x in operands_of(update)) == 1
     return buffer is not None and written == [buffer] and reads_once
+
+
+def keep_initial_state(program: ExportedProgram) -> None:
+    """Unless asked, ExecuTorch does not store what a written buffer starts as, and so starts it at zero."""
+    signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
+    for node in placeholders(program.graph):
+        name = signature.inputs_to_buffers.get(node.name)
+        if name in signature.buffers_to_mutate.values() and stored[name].any():
+            node.meta["et_init_buffer"] = True

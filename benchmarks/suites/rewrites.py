@@ -1,0 +1,37 @@
+"""What single passes are worth: ``lower`` against ``lower`` without one."""
+
+import exportslim
+from benchmarks.cases.architectures import ARCHITECTURES, as_if_trained
+from benchmarks.suites.suite import Cells, Settings, Suite
+from exportslim.measuring.contest import OURS, Contest
+
+_WITHOUT = "without"
+_THREADS = {"One thread": 1, "Two threads": 2}
+_PAIRS = [
+    ("slices", "bert_2l"),
+    ("space_to_depth", "yolo_focus"),
+    ("channel_order", "shufflenet_v2"),
+    ("repeats", "decode_step"),
+    ("attention", "whisper_encoder"),
+    ("norms", "swin"),
+    ("movement", "swin"),
+    ("arithmetic", "gpt2_2l"),
+    ("convolutions", "convnext"),
+    ("convolutions", "wav2vec2_2l"),
+]
+
+
+def _measure(pair: tuple[str, str], settings: Settings) -> Cells:
+    pass_name, model = pair
+    program = as_if_trained(ARCHITECTURES[model]).export()
+    files = {OURS: exportslim.lower(program), _WITHOUT: exportslim.lower(program, disable=[pass_name])}
+    row = {}
+    for heading, threads in _THREADS.items():
+        contest = Contest(program, threads)
+        contest.entries = {name: contest.loaded(lowered.buffer, 0) for name, lowered in files.items()}
+        contest.race(settings.rounds)
+        row[heading] = contest.speedup(OURS, over=_WITHOUT)
+    return {"speedup from the pass": row}
+
+
+REWRITES = Suite("Rewrites", {" on ".join(pair): pair for pair in _PAIRS}, _measure)
