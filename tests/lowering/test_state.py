@@ -2,7 +2,9 @@ import torch
 
 import exportslim
 from exportslim.lowering.runtime import LoadedMethod
-from tests.kit import Model, export, randn
+from tests.kit import Model, export, needs_executorch, randn
+
+pytestmark = needs_executorch
 
 CALLS = [(randn(1, 4), torch.tensor([position])) for position in (0, 2, 0)]
 
