@@ -6,8 +6,10 @@ import functools
 import pkgutil
 from unittest import mock
 
+import torch
+
 from exportslim.graph import sizes
-from exportslim.graph.nodes import name_of
+from exportslim.graph.nodes import arguments, name_of
 from exportslim.graph.spans import Span
 from tests.fuzz.promises import FAULTS, check
 
@@ -17,6 +19,10 @@ def _first_element(real, context, operand):
     return tensor.flatten()[0].item() if tensor is not None and tensor.numel() else real(context, operand)
 
 
+def _as_it_lies(x):
+    return x.clone().as_strided(x.shape, x.contiguous().stride()) if isinstance(x, torch.Tensor) else x
+
+
 def _untyped(real, value, *rest):
     return real(int(value) if isinstance(value, float) and value.is_integer() else value, *rest)
 
@@ -24,6 +30,10 @@ def _untyped(real, value, *rest):
 def _sliceable_softmax(real, node):
     rule = real(node)
     return dataclasses.replace(rule, whole=()) if rule and "softmax" in name_of(node) else rule
+
+
+def _with_the_old_dims(real, site, layout):
+    return real(site, layout) | {name: arguments(site.node)[name] for name in site.rule.dims}
 
 
 def _across_gaps(real, a, b, dim):
@@ -42,11 +52,6 @@ def _last_trip_first(real, builder, flow, trips):
         return real(builder, flow, trips)
 
 
-def _constant_anyway(real, signature, placeholder):
-    with mock.patch.object(signature, "_written", set()):
-        return real(signature, placeholder)
-
-
 # What goes wrong: the function that is replaced, and its stand-in, which is given the real one first.
 PLANTS = {
     "no_ops: a constant is judged by its first element": ("passes.no_ops._uniform_value", _first_element),
@@ -55,8 +60,14 @@ PLANTS = {
         "passes.dead_code._result",
         lambda real, flow, index: real(flow, index)[: len(flow.producers)],
     ),
-    "folding: a written buffer is a constant": ("graph.signature.Signature.constant", _constant_anyway),
-    "requantization: parameters need not agree": ("passes.requantization._undoes", lambda *_: True),
+    "folding: a result's strides are ignored": (
+        "passes.folding._Group._evaluate",
+        lambda real, *args: _as_it_lies(real(*args)),
+    ),
+    "requantization: scales need not agree": (
+        "passes.requantization.parameters_of",
+        lambda real, node: [1.0, *real(node)[1:]],
+    ),
     "control_flow: the other branch is inlined": (
         "passes.control_flow._decision",
         lambda real, *args: {True: False, False: True}.get(real(*args)),
@@ -80,7 +91,7 @@ PLANTS = {
         "axes.windows._Window._reach",
         lambda real, *args: real(*args[:-1], args[-1][::-1]),
     ),
-    "layout: dim arguments are not renumbered": ("axes.arranging.dim_changes", lambda *_: {}),
+    "layout: dim arguments are not renumbered": ("axes.arranging.dim_changes", _with_the_old_dims),
     "channel_order: a bias keeps its order": (
         "passes.channel_order.gathering.axis_of",
         lambda real, port, label: None if len(port.shape) == 1 else real(port, label),

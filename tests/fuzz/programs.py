@@ -14,7 +14,7 @@ _DIALECTS = ["aten"] * 16 + ["core", "edge"]
 _TARGETS = ["generic", "xnnpack", "portable", "ethos-u55-128", "xnnpack", "ethos-u85-256"]
 _DTYPES = [torch.float32] * 12 + [torch.float64, torch.float16, torch.int64, torch.bool]
 _LAYOUTS = [""] * 10 + [".mT.contiguous().mT", ".contiguous(memory_format=torch.channels_last)"]
-_MOST_STEPS, _MOST_RESULTS = 8, 4
+_MOST_STEPS, _MOST_RESULTS = 6, 4
 
 _TEMPLATE = """\
 dialect, target, follow_up = {dialect!r}, {target!r}, {follow_up!r}

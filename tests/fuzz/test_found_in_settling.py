@@ -1,6 +1,6 @@
 """Faults that random programs found in how results get their memory back."""
 
-from tests.kit import optimized, randn, unchanged
+from tests.kit import every_dialect, optimized, randn, unchanged
 
 
 def test_the_permutes_that_restore_a_format_leave_nothing_for_a_second_run():
@@ -9,4 +9,14 @@ def test_the_permutes_that_restore_a_format_leave_nothing_for_a_second_run():
 
     rewrite = optimized(body, randn(1, 6, 3), randn(64, 64), by="layout")
     assert rewrite.count("clone") == 1
+    unchanged(rewrite.after)
+
+
+@every_dialect
+def test_one_movement_in_two_spellings_is_fused_before_settling_spells_both_alike(dialect):
+    def body(x, y):
+        return x.view(-1, 4).sin() + x.flatten(0, 1).cos(), y.mT @ y + y @ y.permute(1, 0)
+
+    rewrite = optimized(body, randn(2, 3, 4), randn(4, 4), dialect=dialect, by="duplicates")
+    assert rewrite.count("view", "flatten", "reshape") == rewrite.count("mT", "permute") == 1
     unchanged(rewrite.after)

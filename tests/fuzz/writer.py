@@ -78,7 +78,7 @@ class Writer:
         self.inputs, self.state, self.dynamic_axes = {}, {}, {}
         self.lines, self.values, self.depth = [], [], 0
         self.known, self.read = {}, set()
-        self._numbers = itertools.count()
+        self._numbers, self._axis = itertools.count(), 0
 
     # ---- choices, each of which shrinks toward its first option
 
@@ -103,8 +103,9 @@ class Writer:
         return 0 if self.has_empties and self.chance(6) else self.pick(_EXTENTS)
 
     def axis(self, x, wanted=lambda size: True):
-        """Counted from either end."""
-        dim = self.pick(dim for dim, size in enumerate(x.shape) if wanted(size))
+        """Counted from either end. Often the last one chosen, since steps on one axis interact most."""
+        dims = [dim for dim, size in enumerate(x.shape) if wanted(size)]
+        dim = self._axis = self._axis if self._axis in dims and self.chance(3) else self.pick(dims)
         return dim - x.rank if self.chance(3) else dim
 
     # ---- values to work on

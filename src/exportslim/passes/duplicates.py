@@ -15,7 +15,8 @@ from exportslim.analysis import effects
 from exportslim.analysis.aliases import Storages, viewed_by
 from exportslim.analysis.identity import content_of, key_of
 from exportslim.graph.control_flow import Role, flows_in
-from exportslim.graph.nodes import is_getitem, name_of, operator_of, returned
+from exportslim.graph.families import PERMUTES, is_reshape, order_of
+from exportslim.graph.nodes import is_getitem, name_of, operator_of, returned, shape_of, source_of
 from exportslim.graph.quantization import is_conversion, is_dequantize, is_glued_to_a_user
 from exportslim.passes.context import Context
 
@@ -72,7 +73,15 @@ class _Numbering:
             return node
         semantic_key = context.target.semantic_key
         semantics = semantic_key(node) if semantic_key and not is_getitem(node) else None
-        return node.target, key_of((node.args, node.kwargs), self._number), key_of(semantics)
+        return key_of(self._meaning(node), self._number), key_of(semantics)
+
+    def _meaning(self, node: Node) -> tuple[object, ...]:
+        """Movement goes by what it does, since the model and the passes spell it differently."""
+        if self.context.is_free(node) and is_reshape(node):
+            return "reshape", source_of(node), shape_of(node)
+        if self.context.is_free(node) and name_of(node) in PERMUTES:
+            return "permute", source_of(node), order_of(node)
+        return node.target, node.args, node.kwargs
 
     def _number(self, node: Node) -> Hashable:
         return self.numbers[node], self.versions[self.storages.of(node)]

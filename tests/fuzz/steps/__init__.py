@@ -5,11 +5,13 @@ import contextlib
 from tests.fuzz.writer import Misfit
 
 STEPS = []
+SEQUELS = []  # what the global passes move, and so should meet every other step
 
 
-def step(weight):
+def step(weight, is_sequel=False):
     def register(function):
         STEPS.extend([function] * weight)
+        SEQUELS.extend([function] * is_sequel)
         return function
 
     return register
@@ -19,3 +21,5 @@ def take_steps(w, count):
     for _ in range(count):
         with contextlib.suppress(Misfit):
             w.pick(STEPS)(w)
+            if w.chance(3):
+                w.pick(SEQUELS)(w)

@@ -97,14 +97,22 @@ def between_permutes(w):
 
 @step(3)
 def again(w):
-    """An earlier line once more, perhaps with a literal of another type or value."""
+    """An earlier line once more."""
     name, text = w.pick(line for line in reversed(w.lines) if re.match(r"v\d+ = ", line)).split(" = ")
     first = w.known[name]
-    text = w.pick([text, text, text.replace(" 2", " 2.0"), text.replace(" + 1", " + 2")])
-    require("2.0" not in text or text.endswith(" * 2.0"))
     second = w.let(text, rounds=not first.exact)
     if w.chance(2):
         w.let(f"{first} + {second}")
+
+
+@step(1)
+def near_twins(w):
+    """Two lines that differ only in a literal's type or value."""
+    x = w.value(lambda x: x.exact)
+    x = w.let(f"{x}.to({w.pick([torch.int64, torch.bool, x.dtype])})")
+    pattern = w.pick(["{} * {}", "{} + {}", "{}.clamp(max={})"])
+    first, second = (w.let(pattern.format(x, w.pick([2, 2.0, 1, 1.0]))) for _ in range(2))
+    w.let(f"{first} + {second}")
 
 
 @step(3)

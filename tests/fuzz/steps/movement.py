@@ -20,7 +20,7 @@ def along(x, dim, index):
     return f"{x}[{':, ' * (dim % x.rank)}{index}]"
 
 
-@step(10)
+@step(7, is_sequel=True)
 def permute(w, x=None):
     x = x or w.value(lambda x: x.rank > 1)
     a, b = w.axis(x), w.axis(x)
@@ -45,7 +45,7 @@ def reshape(w, x=None):
     return w.let(f"{x}.{'view' if may_view else 'reshape'}({x.shape[:first] + middle + x.shape[last + 1 :]})")
 
 
-@step(12)
+@step(6, is_sequel=True)
 def cut(w, x=None):
     x = x or w.value(lambda x: x.rank)
     dim = w.axis(x)
