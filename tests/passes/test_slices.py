@@ -210,7 +210,8 @@ def test_channels_pass_through_a_depthwise_convolution_into_the_one_before():
 )
 def test_a_slice_of_a_dynamic_length_moves(part):
     model = Model(lambda m, x: m.fc(x.exp()).sin()[:, part], fc=nn.Linear(8, 64))
-    assert sliced(model, randn(2, 8, 8), dynamic=[{1: Dim.DYNAMIC(min=5)}]).shapes("linear")[0][1] < 8
+    length = Dim.DYNAMIC if part == slice(None, None, 2) else Dim("length", min=5, max=32)
+    assert sliced(model, randn(2, 8, 8), dynamic=[{1: length}]).shapes("linear")[0][1] < 8
 
 
 @pytest.mark.parametrize("axes", [[0], [1], [0, 1]], ids=["batch", "length", "both"])

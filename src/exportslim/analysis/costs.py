@@ -61,12 +61,12 @@ class Costs:
             top = waiting[-1]
             if top in self._static:
                 waiting.pop()
-            elif not top.op.startswith("call") or not self._can_fold(top):
+            elif not top.op.startswith("call"):
                 self._static[top] = self.editor.constant(top) is not None
             elif unknown := [source for source in value_operands(top) if source not in self._static]:
                 waiting += unknown
             else:
-                self._static[top] = all(self._static[source] for source in value_operands(top))
+                self._static[top] = all(map(self._static.get, value_operands(top))) and self._can_fold(top)
         return self._static[node]
 
     def is_weight(self, node: Node) -> bool:

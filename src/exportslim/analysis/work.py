@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -66,21 +67,24 @@ def work_of(node: Node) -> Work | None:
         return None
     name, shape = name_of(node), tuple(map(sizes.hint, results[0].shape))
     elements = sum(sizes.hinted_numel(result.shape) for result in results)
-    work = Work(Kind.COPY, name, results[0].dtype, elements, sum(map(sizes.hinted_bytes, results)), 0, shape)
-    work = replace(work, dims=_named_dims(node))
+    written, dims = sum(map(sizes.hinted_bytes, results)), _named_dims(node)
+
+    def work(kind: Kind, **more: Any) -> Work:
+        return Work(kind, name, results[0].dtype, elements, written, shape=shape, dims=dims, **more)
+
     if name in RESHAPES:
-        return replace(work, kind=Kind.VIEW)
+        return work(Kind.VIEW)
     if name in PERMUTES:
-        return replace(work, kind=Kind.PERMUTE, order=tuple(order_of(node)))
+        return work(Kind.PERMUTE, order=tuple(order_of(node)))
     if name in SLICES:
-        return replace(work, kind=Kind.SLICE if arguments(node).get("step", 1) == 1 else Kind.STRIDED_SLICE)
+        return work(Kind.SLICE if arguments(node).get("step", 1) == 1 else Kind.STRIDED_SLICE)
     if name in _COPIES:
-        return work
+        return work(Kind.COPY)
     if (depth := _contraction_depth(node)) is not None:
         products = depth * sizes.hinted_numel(shape)
-        return replace(work, kind=Kind.CONTRACTION, arithmetic=2 * products, is_depthwise=_is_depthwise(node))
+        return work(Kind.CONTRACTION, arithmetic=2 * products, is_depthwise=_is_depthwise(node))
     read = [sizes.hinted_numel(shape_of(x)) for x in node.all_input_nodes if is_tensor(x)]
-    return replace(work, kind=Kind.ELEMENTWISE, arithmetic=max([elements, *read]))
+    return work(Kind.ELEMENTWISE, arithmetic=max([elements, *read]))
 
 
 def movement(kind: Kind, dtype: torch.dtype, shape: Shape, order: Sequence[int] = ()) -> Work:
