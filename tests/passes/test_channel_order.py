@@ -27,7 +27,7 @@ def folded(model, *inputs, **options):
 
 @every_dialect
 def test_a_shuffle_crosses_per_channel_operators_into_the_next_weight(dialect):
-    layers = dict(depthwise=nn.Conv2d(6, 6, 3, groups=6), norm=norm(6), conv=nn.Conv2d(6, 4, 1))
+    layers = {"depthwise": nn.Conv2d(6, 6, 3, groups=6), "norm": norm(6), "conv": nn.Conv2d(6, 4, 1)}
     model = Model(
         lambda m, x: m.conv(m.norm(m.depthwise(shuffle(x))).relu() * m.gain), gain=weight(6, 1, 1), **layers
     )
@@ -103,3 +103,12 @@ def test_a_shuffle_stays_where_the_order_can_be_seen(body):
     model = Model(body, conv=nn.Conv2d(6, 4, 1), grouped=nn.Conv2d(6, 4, 1, groups=2))
     rewrite = unchanged(model, randn(1, 6, 4, 4), by="channel_order")
     assert "no weight takes" in rewrite.reasons("channel_order")
+
+
+@every_dialect
+def test_a_flatten_order_crosses_the_operators_between_permute_and_flatten(dialect):
+    def head(m, x):
+        return m.fc((x.permute(0, 2, 3, 1) * m.gain + m.offset).relu().flatten(1))
+
+    model = Model(head, gain=weight(3), offset=weight(5, 1), fc=nn.Linear(60, 7))
+    folded(model, randn(2, 3, 4, 5), dialect=dialect)

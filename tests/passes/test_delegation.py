@@ -85,10 +85,10 @@ def test_a_stack_of_one_dimensional_convolutions_keeps_one_shape():
 @pytest.mark.parametrize(
     ("kernel", "options", "pieces"),
     [
-        (7, dict(padding=3), 3),
-        (7, dict(stride=2, dilation=(2, 1), padding=(1, 0)), 3),
-        ((6, 5), dict(padding=2), 2),
-        ((1, 31), dict(padding=(0, 15)), 2),
+        (7, {"padding": 3}, 3),
+        (7, {"stride": 2, "dilation": (2, 1), "padding": (1, 0)}, 3),
+        ((6, 5), {"padding": 2}, 2),
+        ((1, 31), {"padding": (0, 15)}, 2),
     ],
 )
 def test_a_large_depthwise_kernel_is_a_sum_of_small_ones(kernel, options, pieces):

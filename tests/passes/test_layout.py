@@ -148,3 +148,13 @@ def test_the_report_says_why_each_permute_stays():
     model = Model(lambda m, x: m.norm(last(m.conv(x))), conv=nn.Conv2d(3, 4, 3), norm=nn.LayerNorm(4))
     reasons = unchanged(model, randn(1, 3, 5, 6)).reasons("layout")
     assert "conv2d cannot work in the other layout, and layer_norm cannot" in reasons
+
+
+@every_dialect
+def test_a_transposed_image_goes_into_the_kernel(dialect):
+    def body(m, x):
+        return m.pool(m.conv(x.mT).relu()).mT.contiguous()
+
+    layers = {"conv": nn.Conv2d(2, 3, (3, 2), (1, 2), (2, 0), (2, 1)), "pool": nn.MaxPool2d((2, 3), (1, 2))}
+    rewrite = optimized(Model(body, **layers), randn(1, 2, 11, 8), dialect=dialect, by="layout")
+    assert rewrite.count("permute", "mT", "transpose") == 0

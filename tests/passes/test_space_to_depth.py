@@ -57,7 +57,7 @@ def test_a_missing_phase_is_never_read(phases):
     unchanged(before_a_convolution(lambda x: focus(x, phases), 3 * len(phases), 5, 3), x, by="space_to_depth")
 
 
-@pytest.mark.parametrize("options", [dict(dilation=2), dict(groups=2)])
+@pytest.mark.parametrize("options", [{"dilation": 2}, {"groups": 2}])
 def test_a_convolution_that_cannot_take_it_gets_one_permute(options):
     rewrite = optimized(before_a_convolution(focus, 12, 4, 2, **options), randn(1, 3, 8, 8), target="xnnpack")
     assert (rewrite.count("permute"), rewrite.count("slice", "cat")) == (1, 0)

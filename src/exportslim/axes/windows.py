@@ -1,6 +1,7 @@
 """Rules for convolution, pooling and resampling."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,11 +82,21 @@ def _sliding(node: Node, operand: str, kernel: Shape, strides: Any) -> dict[str,
     return {"windows": {window.index: window.reach for window in windows}, "lists": lists}
 
 
+def _per_axis_in_order(node: Node, rank: int, order: Sequence[int]) -> dict[str, list[int]]:
+    """The arguments that have an item for each spatial axis, once those axes have changed places."""
+    args, spatial = arguments(node), [dim - (len(order) - rank) for dim in order[-rank:]]
+    return {
+        name: [args[name][axis] for axis in spatial]
+        for name in ("kernel_size", "stride", "padding", "dilation", "output_padding")
+        if isinstance(args.get(name), list | tuple) and len(args[name]) == rank
+    }
+
+
 @rule_for(*CONVOLUTIONS, *(f"conv_transpose{rank}d" for rank in _RANKS))
 def _convolution(node: Node) -> AxisRule:
     args = arguments(node)
     filters, depth, *kernel = shape_of(args["weight"])
-    spatial, unlabelled = range(len(kernel)), [None] * len(kernel)
+    spatial = range(len(kernel))
     batch = ["batch"] if rank_of(node) == len(kernel) + 2 else []
     transposed = args.get("transposed") or "transpose" in name_of(node)
     extras: dict[str, Any] = (
@@ -99,9 +110,10 @@ def _convolution(node: Node) -> AxisRule:
     elif sizes.is_one(depth) and sizes.same(filters, args["groups"]):  # depthwise
         channels, weight = ("out", "out"), ["out", None]
         extras["counts"] = {"groups": "out"}
-    operands = {"input": [*batch, channels[0], *spatial], "weight": weight + unlabelled, "bias": channels[1:]}
+    operands = {"input": [*batch, channels[0], *spatial], "weight": [*weight, *spatial], "bias": channels[1:]}
+    reorder = functools.partial(_per_axis_in_order, node, len(kernel))
     return AxisRule(
-        operands, [[*batch, channels[1], *spatial]], fixed=["batch", "in", "out", *spatial], **extras
+        operands, [[*batch, channels[1], *spatial]], fixed=["batch", "in", "out"], reorder=reorder, **extras
     )
 
 
@@ -116,7 +128,8 @@ def _pooling(node: Node) -> AxisRule | None:
     if name_of(node) == "avg_pool3d" and any(args["padding"]):  # its kernel must fit without the padding
         return AxisRule({"self": axes}, [axes], fixed=axes, whole=range(rank))
     sliding = _sliding(node, "self", kernel, args["stride"] or kernel)
-    return AxisRule({"self": axes}, [axes], fixed=axes, **sliding)
+    reorder = functools.partial(_per_axis_in_order, node, rank)
+    return AxisRule({"self": axes}, [axes], fixed=["batch", "channel"], reorder=reorder, **sliding)
 
 
 @rule_for(*(f"adaptive_avg_pool{rank}d" for rank in _RANKS), "_adaptive_avg_pool2d", "_adaptive_avg_pool3d")

@@ -118,13 +118,13 @@ class Demand:
 
     def _kept_whole(self, site: Site) -> Iterator[Label]:
         """Axes that would slice a weight that cannot be folded, which takes a layer out of its delegate."""
-        context = self.context
+        context, kernel = self.context, site.rule.windows  # a window slices the input alone
         for port in site.inputs if site.rule.summed or "weight" in arguments(site.node) else ():
             if context.costs.is_weight(port.node):
                 if not context.has_room_to_change(port.node):
-                    yield from port.own_labels
+                    yield from (label for label in port.own_labels if label not in kernel)
             elif port.place.slot[0] == "weight":
-                yield from port.own_labels
+                yield from (label for label in port.own_labels if label not in kernel)
 
 
 def _parts(site: Site) -> list[tuple[Site, Box | None]]:
