@@ -111,7 +111,7 @@ class Optimizer:
         for _ in range(_MOST_SETTLINGS):
             slim, made, reasons, left_work = self._rewrite_and_settle(slim)
             changes += made
-            if not (made and left_work):
+            if not left_work:
                 break
         report = make_report(self.target, program.graph_module, slim.graph_module, changes, reasons)
         return Result(slim, report, self.target, self.disabled)
@@ -129,13 +129,13 @@ class Optimizer:
             settling.run()
         changes, reasons = editor.journal.changes, editor.journal.reasons_for(set(editor.nodes()))
         if context.costs.total() > cost * (1 + 1e-9):
-            editor, changes = Editor(program, self._written), []
+            editor, changes, context.left_work = Editor(program, self._written), [], False
             editor.journal.begin("settling")
             editor.journal.skipped(output_node(editor.module.graph), _NOT_WORTH_IT)
             reasons = editor.journal.reasons_for(set(editor.nodes()))
         elif same_structure(editor.module, program.graph_module):
-            changes = []
-        return editor.finish_program(), changes, reasons, settling.left_work
+            changes, context.left_work = [], False
+        return editor.finish_program(), changes, reasons, context.left_work
 
     def _functional(self, program: ExportedProgram) -> tuple[Editor, list[Promise]]:
         editor = Editor(program, self._written)

@@ -14,7 +14,7 @@ import torch
 
 from exportslim.pipeline import PASS_NAMES
 from tests.fuzz.campaign import Campaign
-from tests.fuzz.plants import PLANTS, shown_by
+from tests.fuzz.plants import PLANTS, fault_with, shown_by
 from tests.fuzz.promises import FAULTS, Refused, check, prepare
 from tests.fuzz.sampling import shrunk
 
@@ -78,8 +78,9 @@ def _hunt(options):
 def _try_plants(options):
     hidden = list(PLANTS)
     for number, (_, _, trial) in _within_limits(Campaign(options.seed).trials(), options):
-        if caught := shown_by(trial, hidden):
-            check(trial, follow_up=False)  # or the fault is not the plant's
+        if (caught := shown_by(trial, hidden)) and (fault := fault_with([], trial)):
+            print(f"{number:7}  fails with no bug planted: {_headline(fault)}")
+            continue
         for name, fault in caught.items():
             hidden.remove(name)
             print(f"{number:7}  {name} ({_headline(fault)})", flush=True)

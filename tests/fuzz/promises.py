@@ -101,11 +101,12 @@ def _fingerprint(program):
     nodes = [node for graph in _graphs(program) for node in graph.nodes]
     fakes = [x for node in nodes if isinstance(x := node.meta.get("val"), torch.Tensor)]
     environments = {x.fake_mode.shape_env for x in fakes if hasattr(x, "fake_mode")} - {None}
+    symbols = [symbol for size in program.range_constraints for symbol in size.free_symbols]
     return (
         [(node.format_node(), {key: id(value) for key, value in node.meta.items()}) for node in nodes],
         {name: x.tolist() for name, x in {**program.state_dict, **program.constants}.items()},
         str(program.graph_signature),
-        [(dict(each.replacements), dict(each.var_to_range)) for each in environments],
+        [(each.replacements.get(s), each.var_to_range.get(s)) for each in environments for s in symbols],
     )
 
 

@@ -1,5 +1,8 @@
 """Faults that random programs found in how results get their memory back."""
 
+import torch
+
+from tests.fuzz.vocabulary import Q
 from tests.kit import every_dialect, optimized, randn, unchanged
 
 
@@ -20,3 +23,16 @@ def test_one_movement_in_two_spellings_is_fused_before_settling_spells_both_alik
     rewrite = optimized(body, randn(2, 3, 4), randn(4, 4), dialect=dialect, by="duplicates")
     assert rewrite.count("view", "flatten", "reshape") == rewrite.count("mT", "permute") == 1
     unchanged(rewrite.after)
+
+
+def test_movement_that_sinks_past_a_change_of_scale_joins_the_movement_before_it():
+    def body(x, y):
+        for scale, shape in ((0.25, [6, 4]), (0.25, [4, 6]), (0.5, [4, 6])):
+            parameters = scale, 0, -128, 127, torch.int8
+            codes = Q.quantize_per_tensor(x, *parameters)
+            x = Q.dequantize_per_tensor(codes, *parameters).reshape(shape)
+        return x, y.exp()[:1]
+
+    rewrite = optimized(body, randn(2, 3, 4), randn(64, 64), target="xnnpack")
+    assert rewrite.count("reshape") == 1
+    unchanged(rewrite.after, target="xnnpack")

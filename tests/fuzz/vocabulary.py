@@ -6,6 +6,7 @@ import torch
 import torch.ao.quantization.fx._decomposed  # registers the quantized operators
 from torch import nn
 
+Q = torch.ops.quantized_decomposed
 # For each call, the values of the dynamic sizes. They are equal in the example, to tempt a pass.
 SIZES = ({"n": 6, "k": 6}, {"n": 4, "k": 7}, {"n": 9, "k": 4})
 
@@ -40,5 +41,5 @@ def namespace():
         name: getattr(torch.ops.higher_order, name) for name in ("cond", "map_impl", "scan", "while_loop")
     }
     helpers = {helper.__name__: helper for helper in (data, weight, positions, additive, fresh)}
-    modules = {"torch": torch, "F": nn.functional, "Q": torch.ops.quantized_decomposed, "inf": math.inf}
+    modules = {"torch": torch, "F": nn.functional, "Q": Q, "inf": math.inf}
     return flow | helpers | modules

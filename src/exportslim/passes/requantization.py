@@ -114,6 +114,7 @@ def _range_of(codes: Node) -> tuple[int, int]:
 def wrap_integer_movement(context: Context) -> None:
     """For a backend that takes movement only as a unit: ``permute(q(x)) -> q(permute(dq(q(x))))``."""
     for node in context.candidates(_rescales_as_it_moves):
+        context.left_work = True  # the movement may now join a chain
         builder, dequantize = context.builder(node), source_of(node)
         codes = _moving(builder, node, source_of(dequantize))
         context.editor.replace(node, builder.rebuild(dequantize, {"input": codes}))

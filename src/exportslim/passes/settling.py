@@ -98,7 +98,6 @@ class _Sharing:
 class Settling:
     def __init__(self, context: Context, promises: Sequence[Promise]):
         self.context, self.editor, self.promises = context, context.editor, promises
-        self.left_work = False  # for the passes, which have not seen what settling adds
         # A body should not return what it was given, but one that did may go on doing so.
         self.tolerated: set[Node] = set()
         for body in list(self.editor.modules())[1:]:
@@ -219,7 +218,7 @@ class Settling:
         x = use.value
         origin = x if x.op == "call_function" else self.editor.stands_for.get(x)
         builder = self.context.builder(use.user, origin)
-        self.left_work |= pin_of(x) is not None  # it may be a copy that this one makes needless
+        self.context.left_work |= bool(pin_of(x))  # it may be a copy that this one makes needless
         order = list(range(rank_of(x)))
         if like is not None:
             wanted = iter(strides.memory_order(like))
@@ -231,7 +230,7 @@ class Settling:
         elif self.editor.dialect is Dialect.EDGE:
             copy = builder.clone(x)  # it has no views to lie otherwise with
         else:
-            self.left_work = True  # its permutes may join a chain
+            self.context.left_work = True  # its permutes may join a chain
             copy = builder.clone(builder.call(aten.permute.default, x, order))
             copy = builder.call(aten.permute.default, copy, [order.index(d) for d in range(len(order))])
         self.editor.rewire(use, copy)
