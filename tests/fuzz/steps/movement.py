@@ -45,6 +45,18 @@ def reshape(w, x=None):
     return w.let(f"{x}.{'view' if may_view else 'reshape'}({x.shape[:first] + middle + x.shape[last + 1 :]})")
 
 
+@step(3)
+def exchange_sizes(w):
+    """A reshape that changes nothing in the example, where the two sizes are equal."""
+    x = w.value(lambda x: not is_static(*x.shape))
+    shape, dim = list(x.shape), w.axis(x, lambda size: not is_static(size)) % x.rank
+    other = w.pick(
+        d for d, size in enumerate(shape) if size != shape[dim] and (size == 6 or not is_static(size))
+    )
+    shape[dim], shape[other] = shape[other], shape[dim]
+    w.let(f"{x}.reshape({shape})")
+
+
 @step(6, is_sequel=True)
 def cut(w, x=None):
     x = x or w.value(lambda x: x.rank)
