@@ -21,16 +21,22 @@ class Onlooker(interface.Partitioner):
         specs = [node.meta["input_spec"] for node in placeholders(program.graph)]
         assert specs == program.graph_signature.input_specs
         for node in program.graph.nodes:
-            if name_of(node) == "mm":
+            if name_of(node) in ("mm", "mul"):
                 self.seen.append([operand.meta["input_spec"].kind for operand in node.args])
         return interface.PartitionResult(program, {})
 
 
-def test_any_partitioner_sees_the_weight_in_a_body_with_a_fresh_spec():
-    body = lambda m, x: torch.cond(x.sum() > 0, lambda v: v @ m.w, lambda v: v.sin(), (x,))
+def test_any_partitioner_sees_weights_and_literals_in_bodies_with_fresh_specs():
+    body = lambda m, x: torch.cond(
+        x.sum() > 0, lambda v: v @ m.w, lambda v: v * torch.tensor([1.0, 2, 3, 4]), (x,)
+    )
     onlooker = Onlooker()
-    lower_and_check(Model(body, w=nn.Parameter(randn(4, 4))), both_signs(3, 4), partitioner=onlooker)
-    assert onlooker.seen == [[InputKind.USER_INPUT, InputKind.PARAMETER]]
+    lower_and_check(
+        Model(body, w=nn.Parameter(randn(4, 4))), both_signs(3, 4), "portable", partitioner=onlooker
+    )
+    assert onlooker.seen == [
+        [InputKind.USER_INPUT, kind] for kind in (InputKind.PARAMETER, InputKind.CONSTANT_TENSOR)
+    ]
 
 
 def test_a_result_and_its_copy_both_leave_a_delegate():

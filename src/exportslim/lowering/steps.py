@@ -20,6 +20,7 @@ from exportslim.lowering.flow.while_loops import close_loops
 from exportslim.lowering.lowered import Lowered
 from exportslim.lowering.partitioning import GuardedPartitioner, read_past_copies, takes_control_flow
 from exportslim.lowering.request import Request
+from exportslim.lowering.scales import with_wide_scales
 from exportslim.lowering.state import default_backend_config, keep_initial_state
 from exportslim.pipeline import Optimizer
 from exportslim.report import Report, join_reports
@@ -54,6 +55,7 @@ def lower_request(request: Request, disable: Collection[str]) -> Lowered:
 def _cut_into_pieces(request: Request, programs: dict[str, ExportedProgram]) -> list[Piece]:
     outputs = [spec for program in programs.values() for spec in program.graph_signature.output_specs]
     written = frozenset(spec.target for spec in outputs if spec.target)
+    programs = {name: with_wide_scales(program, written) for name, program in programs.items()}
     return [
         Piece(name, program, [])
         if takes_control_flow(request.partitioners[name], program)

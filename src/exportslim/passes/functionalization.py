@@ -19,6 +19,7 @@ from exportslim.graph import private, strides
 from exportslim.graph.builder import Builder, provenance_of
 from exportslim.graph.dialect import Dialect
 from exportslim.graph.editor import Editor
+from exportslim.graph.literals import with_literals_lifted
 from exportslim.graph.nodes import is_tensor, name_of, operator_of, placeholders, returned, value_of
 
 
@@ -44,7 +45,7 @@ def retraced(editor: Editor, program: ExportedProgram) -> ExportedProgram | None
         return None
     if _writes_tied_state(editor) or _writes_through_a_silent_alias(editor):
         return None
-    return private.functionalized(program, editor.fake_mode)
+    return private.functionalized(with_literals_lifted(program), editor.fake_mode)
 
 
 def mend_retraced(before: Editor, after: Editor) -> None:

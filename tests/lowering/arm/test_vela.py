@@ -1,6 +1,5 @@
-import runpy
+import importlib
 import tempfile
-from pathlib import Path
 
 import pytest
 from torch import nn
@@ -27,7 +26,7 @@ def test_partitions_add_their_cycles_and_share_the_sram(tmp_path):
 
 def test_the_example_goes_from_floats_to_one_partition_with_estimates(tmp_path, capfd):
     path = tmp_path / "detector.pte"
-    runpy.run_path(str(Path(__file__).parents[3] / "examples" / "ethos_u.py"))["main"](str(path))
+    importlib.import_module("examples.ethos_u").main(str(path))
     wrote, estimates = capfd.readouterr().out.splitlines()  # and nothing of Vela's own
     assert wrote.endswith("NPU: 1")
     assert 1000 < int(estimates.split()[2].replace(",", "")) < 100_000  # without optimize, over 300,000

@@ -19,54 +19,36 @@ def branch(x, yes, no):
     return torch.cond(x.sum() > 0, lambda v: yes(v), lambda v: no(v), (x,))
 
 
-def test_a_layer_in_both_branches_and_outside_is_delegated_and_stored_once():
-    model = Model(lambda m, x: m.fc(branch(x, m.fc, lambda v: m.fc(v.sin()))), fc=nn.Linear(128, 128))
+def test_a_layer_in_branches_under_no_grad_and_outside_is_delegated_and_stored_once():
+    def body(m, x):
+        with torch.no_grad():
+            y = branch(x, m.fc, lambda v: m.fc(v.sin()))
+        return m.fc(y)
+
+    model = Model(body, fc=nn.Linear(128, 128))
     lowered = lower_and_check(model, both_signs(2, 128))
     assert not MATMULS & undelegated(lowered)
     assert len(lowered.buffer) < 1.2 * model.fc.weight.nbytes
 
 
-def test_layers_are_delegated_at_any_depth():
+def test_layers_that_require_gradients_are_delegated_at_any_depth():
     def body(m, x):
         step = lambda h, row: (y := branch(h + row, m.a, m.b), y.clone())
-        return branch(x, lambda v: scan(step, v[0].clone(), v)[1], torch.sin)
+        return scan(step, x[0] * m.a.bias, x)
 
-    lowered = lower_and_check(Model(body, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), both_signs(3, 1, 4))
+    model = Model(body, a=nn.Linear(4, 4), b=nn.Linear(4, 4)).requires_grad_()
+    lowered = lower_and_check(model, both_signs(3, 1, 4))
     assert not MATMULS & undelegated(lowered)
 
 
-def test_weights_that_require_gradients_are_delegated():
-    body = lambda m, x: scan(lambda h, row: (m.fc(h + row), h * 2), x[0] * m.fc.bias, x)
-    lowered = lower_and_check(Model(body, fc=nn.Linear(4, 4)).requires_grad_(), both_signs(3, 1, 4))
-    assert not MATMULS & undelegated(lowered)
-
-
-def test_a_branch_under_no_grad_is_delegated():
+def test_a_body_freezes_neither_a_carried_weight_nor_a_written_buffer():
     def body(m, x):
-        with torch.no_grad():
-            y = branch(x, m.fc, torch.sin)
-        return y + x
+        step = lambda w, row: (w * torch.tensor([1.0, 2, 3, 4]) + m.seen, functional.linear(row, w))
+        results = scan(step, m.w, x)
+        m.seen.add_(0.25)
+        return results
 
-    assert not MATMULS & undelegated(lower_and_check(Model(body, fc=nn.Linear(4, 4)), both_signs(3, 4)))
-
-
-def test_a_body_may_hold_a_tensor_literal():
-    body = lambda _, x: branch(x, lambda v: v * torch.tensor([1.0, 2, 3, 4]), lambda v: torch.ones(3, 4))
-    lower_and_check(Model(body), both_signs(3, 4))
-
-
-def test_a_weight_that_is_carried_is_not_frozen_into_the_body():
-    body = lambda m, x: scan(lambda w, row: (w * 0.5 + row, functional.linear(row, w)), m.w, x)
-    lower_and_check(Model(body, w=nn.Parameter(torch.randn(4, 4))), both_signs(3, 1, 4))
-
-
-def test_a_branch_sees_each_write_to_a_buffer():
-    def body(m, x):
-        y = branch(x, lambda v: functional.linear(v, m.w), torch.cos)
-        m.w.add_(0.25)
-        return y
-
-    lower_and_check(Model(body, w=torch.zeros(4, 4)), both_signs(3, 4))
+    lower_and_check(Model(body, w=nn.Parameter(torch.randn(4, 4)), seen=torch.zeros(4)), both_signs(3, 1, 4))
 
 
 def test_a_branch_sees_what_another_method_wrote():

@@ -13,19 +13,11 @@ from tests.lowering.running import both_signs, lower_and_check
 pytest.importorskip("executorch")
 
 
-def test_a_second_cond_does_not_overwrite_the_first():
-    def body(_, x):
-        first = torch.cond(x.sum() > 0, lambda v: v.sin(), lambda v: v.cos(), (x,))
-        return first + torch.cond(x.sum() > 1, lambda v: v * 10, lambda v: v * 20, (x,))
-
-    lower_and_check(Model(body), both_signs(3, 4), "portable")
-
-
-def test_branches_may_return_copies_of_their_operands():
+def test_neither_a_later_operator_nor_a_second_cond_overwrites_a_result():
     def body(_, x):
         keep, swap = lambda a, b: (a.clone(), b.clone()), lambda a, b: (b.clone(), a.clone())
         a, b = torch.cond(x.sum() > 0, keep, swap, (x.sin(), x.cos()))
-        return a.exp() - b
+        return torch.cond(x.sum() > 1, lambda v: v * 10, lambda v: v * 20, (x,)) + a.exp() - b
 
     lower_and_check(Model(body), both_signs(3, 4), "portable")
 
@@ -50,16 +42,12 @@ def test_map_takes_and_returns_several_tensors():
     lower_and_check(Model(body, fc=nn.Linear(4, 4)), both_signs(3, 4))
 
 
-def test_a_scan_may_have_a_dynamic_length():
-    body = lambda m, x: scan(lambda h, row: (m.fc(h + row), h * 2), torch.zeros(1, 4), x[:, None])
-    calls = [(torch.randn(length, 4),) for length in (3, 9, 2)]
-    lower_and_check(Model(body, fc=nn.Linear(4, 4)), calls, dynamic=[{0: Dim("n", max=16)}])
-
-
-def test_carries_and_rows_may_have_a_dynamic_size():
+def test_trips_carries_and_rows_may_have_a_dynamic_size():
     body = lambda m, x: scan(lambda h, row: (m.fc(h + row), h * 2), x[0].clone(), x)
-    calls = [(torch.randn(3, batch, 4),) for batch in (5, 8, 2)]
-    lower_and_check(Model(body, fc=nn.Linear(4, 4)), calls, dynamic=[{1: Dim("n", max=8)}])
+    calls = [(torch.randn(trips, batch, 4),) for trips, batch in ((3, 5), (9, 8), (2, 2))]
+    lower_and_check(
+        Model(body, fc=nn.Linear(4, 4)), calls, dynamic=[{0: Dim("trips", max=16), 1: Dim("n", max=8)}]
+    )
 
 
 def test_a_size_may_choose_the_branch():

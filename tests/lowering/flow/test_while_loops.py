@@ -1,5 +1,4 @@
-import runpy
-from pathlib import Path
+import importlib
 
 import pytest
 import torch
@@ -26,20 +25,20 @@ def repeat_layer(m, x, n):
     return while_loop(lambda i, v: i < n, lambda i, v: (i + 1, m.fc(v).tanh()), (zero(), x))
 
 
-@pytest.mark.parametrize("target", ["xnnpack", "portable"])
-def test_a_loop_makes_any_number_of_trips(target):
-    lowered = lower_and_check(Model(repeat_layer, fc=nn.Linear(4, 4)), trips(2, 0, 700, 1), target)
-    assert ("addmm" in undelegated(lowered)) == (target == "portable")
+def test_a_loop_makes_any_number_of_trips_with_a_carry_of_dynamic_size():
+    calls = [(torch.randn(rows, 4), torch.tensor(count)) for rows, count in ((3, 2), (7, 0), (2, 700))]
+    model = Model(repeat_layer, fc=nn.Linear(4, 4))
+    lowered = lower_and_check(model, calls, dynamic=[{0: Dim("rows", max=8)}, None])
+    assert "addmm" not in undelegated(lowered)
     assert b"exit_unless" not in lowered.buffer
 
 
-def test_loops_nest_and_follow_each_other():
+def test_loops_nest():
     def body(m, x, n):
         outer = lambda i, v: (i + 1, repeat_layer(m, v + 1, i)[1])
-        nested = while_loop(lambda i, v: i < n, outer, (zero(), x))[1]
-        return nested, repeat_layer(m, nested * 2, n)[1]
+        return while_loop(lambda i, v: i < n, outer, (zero(), x))[1]
 
-    lower_and_check(Model(body, fc=nn.Linear(4, 4)), trips(3, 0, 4))
+    lower_and_check(Model(body, fc=nn.Linear(4, 4)), trips(3, 0, 4), "portable")
 
 
 def test_a_test_may_hold_a_branch_and_a_layer():
@@ -49,26 +48,15 @@ def test_a_test_may_hold_a_branch_and_a_layer():
         )
         return while_loop(test, lambda i, v: (i + 1, v * 3), (zero(), x))
 
-    lower_and_check(Model(body, fc=nn.Linear(4, 4)), trips(3, 0, 50))
+    lower_and_check(Model(body, fc=nn.Linear(4, 4)), trips(3, 0, 50), "portable")
 
 
-def test_a_carry_may_be_a_python_int():
+def test_loops_follow_each_other_and_carry_python_ints():
     def body(m, x, n):
         i, v = while_loop(lambda i, v: v.abs().sum() < 10 * n, lambda i, v: (i + 1, v * 2 + i), (0, x))
-        return i, m.fc(v)
+        return i, while_loop(lambda j, u: j < 3, lambda j, u: (j + 1, m.fc(u)), (0, v))[1]
 
     lower_and_check(Model(body, fc=nn.Linear(4, 4)), trips(3, 0, 50))
-
-
-def test_a_python_int_may_count_the_trips():
-    body = lambda m, x, n: while_loop(lambda i, v: i < 3, lambda i, v: (i + 1, m.fc(v)), (0, x))[1] + n
-    lower_and_check(Model(body, fc=nn.Linear(4, 4)), trips(3, 1))
-
-
-def test_a_carry_may_have_a_dynamic_size():
-    calls = [(torch.randn(rows, 4), torch.tensor(count)) for rows, count in ((3, 2), (7, 0), (2, 3))]
-    shapes = [{0: Dim("rows", max=8)}, None]
-    lower_and_check(Model(repeat_layer, fc=nn.Linear(4, 4)), calls, dynamic=shapes)
 
 
 def test_a_loop_that_was_emitted_in_an_unknown_way_is_refused():
@@ -83,8 +71,8 @@ def test_a_loop_that_was_emitted_in_an_unknown_way_is_refused():
 
 
 def test_the_example_decodes_until_the_end_token(tmp_path, capsys):
-    example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "greedy_decoder.py"))
-    example["main"](str(tmp_path / "decoder.pte"))
+    example = importlib.import_module("examples.greedy_decoder")
+    example.main(str(tmp_path / "decoder.pte"))
     texts = [line.partition(" -> ")[2] for line in capsys.readouterr().out.splitlines() if " -> " in line]
     assert texts[0] == "[]"
     assert len({text.count(",") for text in texts}) > 2

@@ -17,10 +17,10 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from exportslim.graph.builder import Builder
 from exportslim.graph.control_flow import Flow, Operand, Role, bodies_of, flow_of, flows_in
 from exportslim.graph.copying import attach
 from exportslim.graph.editor import Editor
+from exportslim.graph.literals import with_literals_lifted
 from exportslim.graph.nodes import attribute_of, placeholders, returned, value_of
 from exportslim.lowering.flow import layouts
 from exportslim.lowering.flow.extraction import Extraction
@@ -54,8 +54,10 @@ class Piece:
 
 
 def with_control_flow_exposed(program: ExportedProgram) -> ExportedProgram:
-    """Inline wrappers, such as that of ``torch.no_grad``, if one of them holds a branch or a loop."""
-    return program.run_decompositions({}) if _hides_control_flow(program.graph_module) else program
+    """Inline wrappers, such as that of ``torch.no_grad``, if one holds a branch or a loop; lift literals."""
+    if _hides_control_flow(program.graph_module):
+        program = program.run_decompositions({})
+    return with_literals_lifted(program)
 
 
 def outline(name: str, program: ExportedProgram, written: frozenset[str]) -> Piece:
@@ -63,7 +65,6 @@ def outline(name: str, program: ExportedProgram, written: frozenset[str]) -> Pie
     if not flows_in(program.graph_module):
         return Piece(name, program, [])
     editor = Editor(program, written)
-    _lift_tensor_attributes(editor)
     calls = []
     for index, flow in enumerate(flows_in(editor.module)):
         pass_numbers_as_tensors(editor, flow)
@@ -157,11 +158,3 @@ def _hides_control_flow(module: GraphModule, wrapped: bool = False) -> bool:
         for node in module.graph.nodes
         for body in bodies_of(node)
     )
-
-
-def _lift_tensor_attributes(editor: Editor) -> None:
-    """A body may fetch a tensor from its module. A program must take it as an input."""
-    for node in list(editor.nodes()):
-        if node.op == "get_attr" and isinstance(tensor := attribute_of(node), torch.Tensor):
-            node.replace_all_uses_with(Builder(editor, node).constant(tensor))
-            editor.erase(node)

@@ -1,0 +1,31 @@
+"""Tensor literals in control-flow bodies, which export leaves as attributes and torch cannot retrace."""
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from exportslim.graph.builder import Builder
+from exportslim.graph.control_flow import flows_in
+from exportslim.graph.editor import Editor
+from exportslim.graph.nodes import attribute_of
+
+
+def with_literals_lifted(program: ExportedProgram) -> ExportedProgram:
+    """Each becomes a constant of the program, handed down as an operand."""
+    if not _literals(program.graph_module):
+        return program
+    editor = Editor(program)
+    literals = _literals(editor.module)
+    for node in literals:
+        node.replace_all_uses_with(Builder(editor, node).constant(attribute_of(node)))
+        editor.erase(node)
+    for owner, name in {(node.graph.owning_module, str(node.target)) for node in literals}:
+        delattr(owner, name)  # or retracing would take it for a buffer of the program
+    return editor.finish_program()
+
+
+def _literals(module: GraphModule) -> list[Node]:
+    fetches = module.graph.find_nodes(op="get_attr")
+    here = [node for node in fetches if isinstance(attribute_of(node), torch.Tensor)]
+    bodies = dict.fromkeys(body for flow in flows_in(module) for body in flow.bodies)
+    return here + [node for body in bodies for node in _literals(body)]
