@@ -121,8 +121,8 @@ def wrap_integer_movement(context: Context) -> None:
         context.discard([node])
     for node in context.candidates(lambda node: _moves_result_of(node, "quantize")):
         builder, quantize = context.builder(node), source_of(node)
-        dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor.default
-        moved = _moving(builder, node, builder.call(dequantize, quantize, *parameters_of(quantize)))
+        inverse = torch.ops.quantized_decomposed.dequantize_per_tensor.default
+        moved = _moving(builder, node, builder.call(inverse, quantize, *parameters_of(quantize)))
         context.editor.replace(node, builder.rebuild(quantize, {"input": moved}))
         context.discard([node])
 

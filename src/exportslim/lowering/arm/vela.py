@@ -32,7 +32,7 @@ class Estimate:
 
 def read_estimate(folder: str | Path) -> Estimate | None:
     """Over all the summaries below a folder: partitions run in turn, and reuse the SRAM."""
-    rows = []
+    rows: list[dict[str, str]] = []
     for summary in Path(folder).rglob("*_summary_*.csv"):
         rows += csv.DictReader(summary.read_text().splitlines())
     if not rows:

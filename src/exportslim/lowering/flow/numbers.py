@@ -65,7 +65,9 @@ def _is_size(item: Any) -> bool:
     """Whether a number follows from the sizes of tensors, so that one of that length can be planned."""
     if not isinstance(number := value_of(item), torch.SymInt) or not sizes.at_most(0, number):
         return False
-    extents = [size for node in item.graph.nodes for tensor in tensors_of(node) for size in tensor.shape]
+    extents: list[sizes.Size] = [
+        size for node in item.graph.nodes for tensor in tensors_of(node) for size in tensor.shape
+    ]
     known = [private.expression_of(size).free_symbols for size in extents if isinstance(size, torch.SymInt)]
     return private.expression_of(number).free_symbols <= set().union(*known)
 
