@@ -58,6 +58,7 @@ def prepare(text):
     case = Case(text)
     try:
         program = case.export()
+        assert case.is_as_dynamic_as_asked(program), "decomposing fixed a dynamic size"
         return Trial(case, program, [observe(program, case.inputs(call)) for call in case.calls])
     except TORCH_ERRORS as error:
         raise Refused(error) from error

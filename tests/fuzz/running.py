@@ -8,6 +8,8 @@ import torch
 from torch.export import Dim
 from torch.export.graph_signature import InputKind, OutputKind
 
+from exportslim.graph.nodes import placeholders, shape_of
+from exportslim.graph.sizes import is_static
 from tests.fuzz.vocabulary import SIZES, namespace
 from tests.kit import Model
 
@@ -30,6 +32,11 @@ class Case:
 
     def inputs(self, call):
         return tuple(self.names["inputs"](100 * call, **SIZES[call]))
+
+    def is_as_dynamic_as_asked(self, program):
+        given = [x for x in placeholders(program.graph) if x.name in program.graph_signature.user_inputs]
+        asked = zip(given, self.dynamic_axes, strict=True)
+        return not any(is_static(shape_of(x)[dim]) for x, axes in asked for dim in axes or ())
 
     def export(self):
         state, forward = self.names["state"], self.names["forward"]

@@ -78,8 +78,12 @@ def expression_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.
 
 def example_of(size: torch.SymInt) -> int | None:
     """The size's value at export, which a data-dependent size lacks."""
-    hint: Any = size.node.hint
-    return hint
+    node: Any = size.node
+    if node.hint is not None:
+        return node.hint
+    # A size that two branches return starts out as data-dependent, and may turn out to be an input's.
+    value = node.expr.xreplace(node.shape_env.backed_var_to_val)
+    return int(value) if value.is_number else None
 
 
 def copy_input_guards(source: ExportedProgram, copy: ExportedProgram) -> None:

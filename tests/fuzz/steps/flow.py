@@ -42,6 +42,7 @@ def _shaped_like(w, model):
 
 def _call(w, template, bodies, given=()):
     """Define the bodies, and call the operator on their names and on what they capture."""
+    require(all(isinstance(b.results, str) or len(set(b.results)) == len(b.results) for b in bodies))
     texts = ["\n".join([*body.lines, str(body.results)]) for body in bodies]
     own = " ".join(str(x) for body in bodies for x in body.parameters)
     own += " " + " ".join(" ".join(groups) for text in texts for groups in _own_lines(text))
