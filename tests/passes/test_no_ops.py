@@ -65,6 +65,11 @@ def test_only_the_copies_that_keep_memory_apart_stay(dialect):
     assert rewrite.count("clone") == 3 and "sharing memory" in rewrite.reasons("settling")
 
 
+def test_an_edge_view_that_keeps_a_result_apart_does_not_become_a_clone():
+    rewrite = optimized(lambda x: (x.view(9), x[:2].clone().exp()), randn(9), dialect="edge", by="no_ops")
+    assert (rewrite.count("view"), rewrite.count("clone")) == (1, 0)
+
+
 @every_dialect
 def test_a_change_of_memory_format_stays(dialect):
     model = lambda x: x.clone().contiguous(memory_format=torch.channels_last).relu()

@@ -15,7 +15,8 @@ from torch.fx import Node
 
 from exportslim.analysis.pins import is_plain_as_strided, pin_of
 from exportslim.graph import sizes, strides
-from exportslim.graph.families import PERMUTES, RESHAPES, order_of
+from exportslim.graph.dialect import Dialect
+from exportslim.graph.families import PERMUTES, RESHAPES, is_reshape, order_of
 from exportslim.graph.nodes import arguments, dtype_of, is_tensor, name_of, shape_of, value_of
 from exportslim.graph.signature import bytes_by_element
 from exportslim.passes.context import Context
@@ -42,9 +43,18 @@ def remove_no_ops(context: Context) -> None:
         same = next((x for x in _possible_equals(context, node) if _is_alike(x, node)), None)
         if same is None or (pinned and not _may_stand_in(same, node)):
             continue
+        if context.editor.dialect is Dialect.EDGE and is_reshape(node) and _keeps_a_result_apart(node, same):
+            continue  # an edge view is a copy already, and costs less than the one that would come back
         context.editor.stale.update(node.users)  # a view of a copy may be no view of the original
         what = "removed a copy" if name_of(node) in _COPIES else "removed an operator that changes nothing"
         context.removed_copies.setdefault(same, []).append(context.replace(node, same, what))
+
+
+def _keeps_a_result_apart(node: Node, same: Node) -> bool:
+    def is_returned(x: Node) -> bool:
+        return any(user.op == "output" for user in x.users)
+
+    return is_returned(node) and (same.op == "placeholder" or is_returned(same))
 
 
 def _possible_equals(context: Context, node: Node) -> list[Any]:
