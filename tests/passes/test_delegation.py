@@ -53,12 +53,12 @@ def test_a_reduction_of_the_last_axes_runs_in_the_delegate(body):
     delegated(body, randn(2, 4, 5, 6), by="norms")
 
 
-@pytest.mark.parametrize("exponent", [3, -2])
-def test_a_small_power_is_a_product(exponent):
-    assert delegated(lambda x: x**exponent, randn(4, 5), by="arithmetic").count("pow") == 0
+@pytest.mark.parametrize("exponent", [3, -2, 0.5])
+def test_a_small_power_is_a_product_or_a_root(exponent):
+    assert delegated(lambda x: x**exponent, randn(4, 5).abs() + 0.1, by="arithmetic").count("pow") == 0
 
 
-def test_a_root_stays_a_power():
+def test_any_other_power_stays():
     unchanged(lambda x: x**1.5, randn(4, 5).abs(), dialect="edge", target="xnnpack")
 
 

@@ -74,3 +74,16 @@ def test_an_edge_view_that_keeps_a_result_apart_does_not_become_a_clone():
 def test_a_change_of_memory_format_stays(dialect):
     model = lambda x: x.clone().contiguous(memory_format=torch.channels_last).relu()
     assert optimized(model, randn(2, 3, 4, 5), dialect=dialect, by="no_ops").count("clone", "contiguous") == 1
+
+
+@every_dialect
+def test_an_expand_is_left_to_broadcasting(dialect):
+    rewrite = optimized(
+        lambda x, y: x / y.expand_as(x), randn(4, 3), randn(4, 1), dialect=dialect, by="no_ops"
+    )
+    assert rewrite.count("expand", "expand_as") == 0
+
+
+def test_an_expand_that_sets_the_results_shape_or_dtype_stays():
+    unchanged(lambda x, y: x + y.expand(4, 3), randn(3), randn(1, 3), by="no_ops")
+    unchanged(lambda x, y: x + y.expand(3), randn(3), randn().double(), by="no_ops")

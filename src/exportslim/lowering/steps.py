@@ -21,10 +21,14 @@ from exportslim.lowering.lowered import Lowered
 from exportslim.lowering.partitioning import GuardedPartitioner, read_past_copies, takes_control_flow
 from exportslim.lowering.request import Request
 from exportslim.lowering.scales import with_wide_scales
+from exportslim.lowering.softmax import ShieldSoftmax
 from exportslim.lowering.state import default_backend_config, keep_initial_state
 from exportslim.pipeline import Optimizer
 from exportslim.report import Report, join_reports
 from exportslim.report.lowering_facts import LoweringFacts
+
+# For faults of a backend's own. They run last, or a pass would take them for waste.
+_REPAIRS = {"arm": SeparateTwins, "xnnpack": ShieldSoftmax}
 
 
 def lower_request(request: Request, disable: Collection[str]) -> Lowered:
@@ -75,7 +79,7 @@ def _delegate(
     programs, passes, partitioners = {}, {}, {}
     for method in methods:
         backends, asked = request.partitioners[method.name], request.transform_passes[method.name]
-        last = [SeparateTwins()] if any(belongs_to("arm", backend) for backend in backends) else []
+        last = [make() for name, make in _REPAIRS.items() if any(belongs_to(name, each) for each in backends)]
         for piece in method.with_bodies():
             programs[piece.name] = piece.program
             passes[piece.name] = [_SecondRound(optimizer, reports.setdefault(piece.name, [])), *asked, *last]

@@ -17,16 +17,30 @@ from exportslim.analysis.pins import is_plain_as_strided, pin_of
 from exportslim.graph import sizes, strides
 from exportslim.graph.dialect import Dialect
 from exportslim.graph.families import PERMUTES, RESHAPES, is_reshape, order_of
-from exportslim.graph.nodes import arguments, dtype_of, is_tensor, name_of, shape_of, value_of
+from exportslim.graph.nodes import (
+    arguments,
+    dtype_of,
+    is_tensor,
+    name_of,
+    operands_of,
+    rank_of,
+    shape_of,
+    source_of,
+    value_of,
+)
+from exportslim.graph.quantization import is_glued_to_a_user
 from exportslim.graph.signature import bytes_by_element
 from exportslim.passes.context import Context
 
 _COPIES = frozenset({"clone", "contiguous", "lift_fresh_copy", "_to_copy", "to", "type_as"})
+_EXPANDS = frozenset({"expand", "expand_as", "broadcast_to"})
+_BROADCASTING = frozenset({"add", "sub", "mul", "div", "maximum", "minimum", "where"})
 # With the operand's shape and dtype, these can only give the operand. A dropout that draws is pinned.
 _IDENTITY_IF_ALIKE = (
     _COPIES
     | RESHAPES
-    | {"expand", "expand_as", "broadcast_to", "repeat", "tile", "slice", "narrow"}
+    | _EXPANDS
+    | {"repeat", "tile", "slice", "narrow"}
     | {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
     | {"adaptive_avg_pool1d", "adaptive_avg_pool2d", "_adaptive_avg_pool2d", "resolve_conj", "resolve_neg"}
 )
@@ -48,6 +62,22 @@ def remove_no_ops(context: Context) -> None:
         context.editor.stale.update(node.users)  # a view of a copy may be no view of the original
         what = "removed a copy" if name_of(node) in _COPIES else "removed an operator that changes nothing"
         context.removed_copies.setdefault(same, []).append(context.replace(node, same, what))
+    for node in context.candidates(lambda node: name_of(node) in _BROADCASTING):
+        _read_past_expands(context, node)
+
+
+def _read_past_expands(context: Context, node: Node) -> None:
+    """Arithmetic broadcasts by itself, as long as another operand has the result's shape."""
+    if is_glued_to_a_user(node):
+        return
+    for use, x in list(operands_of(node)):
+        others = [other for place, other in operands_of(node) if place != use]
+        is_implied = any(sizes.same_shape(shape_of(other), shape_of(node)) for other in others)
+        # A tensor without axes has less say in the result's dtype.
+        if is_implied and name_of(x) in _EXPANDS and context.is_free(x) and rank_of(source_of(x)):
+            context.journal.changed(x, "left an expand to broadcasting")
+            context.editor.rewire(use, source_of(x))
+            context.discard([x])
 
 
 def _keeps_a_result_apart(node: Node, same: Node) -> bool:

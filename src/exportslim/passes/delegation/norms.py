@@ -22,7 +22,6 @@ from exportslim.passes.delegation.forms import Form, apply_forms
 aten = torch.ops.aten
 
 _LONGEST_ROW = 1 << 14  # a product sums in order, so its rounding grows with the row
-_LARGEST_GROUP = 128  # channels, which a square matrix averages
 
 
 def respell_norms(context: Context) -> None:
@@ -58,18 +57,14 @@ def _group_norm(context: Context, builder: Builder, node: Node) -> Node | None:
     batch, channels, *spatial = shape
     if not _has_float_weights(node) or not sizes.is_static(channels):
         return None
-    if (size := channels // arguments(node)["group"]) > _LARGEST_GROUP:
-        return None
+    size = channels // arguments(node)["group"]
 
     def mean(planes: Node) -> Node:
         means = _mean_of_planes(builder, planes)
         if size > 1:
             groups = builder.reshape(means, [batch * (channels // size), size])
-            means = builder.call(
-                aten.mm.default,
-                groups,
-                builder.constant(torch.full((size, size), 1 / size, dtype=torch.float32)),
-            )
+            spread = builder.constant(torch.ones(1, size, dtype=torch.float32))  # the delegate has no expand
+            means = builder.call(aten.mm.default, _mean_of_rows(builder, groups), spread)
         return builder.reshape(means, [batch, channels, 1, 1])
 
     planes = x if len(spatial) == 2 else builder.reshape(x, [batch, channels, 1, sizes.product(spatial)])

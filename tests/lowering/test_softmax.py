@@ -1,0 +1,21 @@
+import pytest
+import torch
+from torch import nn
+
+import exportslim
+from tests.kit import Model, export, needs_executorch, randn
+
+pytestmark = needs_executorch
+
+
+@pytest.mark.parametrize(
+    "between",
+    [lambda y: y, lambda y: torch.mul(*y.split(3, 1)), lambda y: y.transpose(1, 2)],
+    ids=["nothing", "a split", "a permute"],
+)
+def test_a_softmax_after_a_convolution_normalizes_its_own_axis(between):
+    model = Model(lambda m, x: between(m.conv(x)).softmax(-1), conv=nn.Conv2d(2, 6, 1))
+    program = export(model, randn(2, 2, 4, 5))
+    lowered = exportslim.lower(program)
+    exportslim.verify(program, lowered)
+    assert not lowered.report.lowering.undelegated
