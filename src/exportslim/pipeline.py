@@ -31,6 +31,7 @@ from exportslim.passes.repeats import regroup_repeats
 from exportslim.passes.requantization import drop_requantization, wrap_integer_movement
 from exportslim.passes.settling import Promise, Settling, promises_across_retracing, promises_of
 from exportslim.passes.slices import propagate_slices
+from exportslim.passes.softmax import shield_softmaxes
 from exportslim.passes.space_to_depth import fold_space_to_depth
 from exportslim.report import Report, make_report
 from exportslim.targets import Target, get_target
@@ -61,6 +62,7 @@ EXTRA_PASSES: dict[str, Pass] = {
     "norms": delegation.respell_norms,
     "arithmetic": delegation.respell_arithmetic,
     "movement": delegation.respell_movement,
+    "softmax": shield_softmaxes,
 }
 PASS_NAMES = (*PASSES, *EXTRA_PASSES)
 

@@ -64,6 +64,8 @@ XNNPACK = Target(
     "xnnpack",
     xnnpack_cost,
     max_rank=_MAX_RANK,
-    extra_passes=frozenset({"unrolling", "attention", "norms", "arithmetic", "movement", "convolutions"}),
+    extra_passes=frozenset(
+        {"unrolling", "attention", "norms", "arithmetic", "movement", "convolutions", "softmax"}
+    ),
     moves_quantized=False,
 )
