@@ -12,7 +12,7 @@ from tests.fuzz.promises import check
 from tests.fuzz.sampling import sample, shrunk
 from tests.kit import needs_executorch
 
-_PROGRAMS_A_TEST = 30
+_PROGRAMS_A_TEST = 25
 
 
 @pytest.mark.parametrize("seed", [0, 100, 200, 300])

@@ -83,6 +83,9 @@ class Writer:
     # ---- choices, each of which shrinks toward its first option
 
     def number(self, low, high):
+        # From 100 up Hypothesis favours numbers in our source, so an edit would change a seed.
+        if high >= 100:
+            return low + (self.number(0, 99) * 100 + self.number(0, 99)) * (high - low + 1) // 100**2
         return self.draw(st.integers(low, high))
 
     def pick(self, options):

@@ -70,9 +70,19 @@ def written_by(node: Node) -> list[Node]:
         return _nodes_in(node, _annotated(operator, True) + statistics)
     if not node.op.startswith("call") or _is_arithmetic(node) or private.is_guard_call(node):
         return []
-    if private.is_higher_order(node.target) and not any(map(written_by, _inner_nodes(node))):
+    if private.is_higher_order(node.target) and not any(map(_writes_outward, _inner_nodes(node))):
         return []
     return node.all_input_nodes
+
+
+def _writes_outward(node: Node) -> bool:
+    """Whether a node in a body writes memory that the body did not make."""
+    waiting = list(written_by(node))
+    while waiting:
+        if (x := waiting.pop()).op != "call_function":
+            return True
+        waiting += may_alias(x)
+    return False
 
 
 def writes_silently(node: Node) -> bool:

@@ -108,6 +108,9 @@ class Settling:
         self._settle(self.editor.module)
         self._keep_promises()
         for node in self.editor.nodes():
+            # Such a pin may have outlived its cause, which only a fresh analysis can tell.
+            if (pinned := pin_of(node)) and (pinned.replaceable or flow_of(node)):
+                self.context.left_work = True
             unpin(node)
 
     def _settle(self, module: GraphModule) -> None:
