@@ -7,13 +7,16 @@ from dataclasses import dataclass
 
 import torch
 from torch._export.verifier import SpecViolationError
+from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule
 
 import exportslim
 from exportslim.analysis.aliases import written_state
 from exportslim.analysis.costs import Costs
+from exportslim.graph import strides
 from exportslim.graph.copying import same_structure
 from exportslim.graph.editor import Editor
+from exportslim.graph.nodes import returned, value_of
 from tests.fuzz.metadata import nodes_without_provenance, untrue_values
 from tests.fuzz.on_runtime import check_on_runtime
 from tests.fuzz.running import HAS_EXECUTORCH, Case, observe
@@ -72,7 +75,7 @@ def check(trial, follow_up=True):
     slim = result.program
     assert _fingerprint(program) == before, "the caller's program changed, or gained a guard"
     slim.validate()
-    _same_behaviour(case, expected, slim)
+    _same_behaviour(case, expected, slim, recorded=_recorded_outputs(program))
     _same_interface(program, slim)
     _true_metadata(program, slim)
     if not _writes_in_place(program):
@@ -111,15 +114,26 @@ def _fingerprint(program):
     )
 
 
-def _same_behaviour(case, expected, program, with_memory=True):
+def _recorded_outputs(program):
+    results = zip(program.graph_signature.output_specs, returned(program.graph), strict=True)
+    return [value_of(x) for spec, x in results if spec.kind is OutputKind.USER_OUTPUT]
+
+
+def _same_behaviour(case, expected, program, recorded=None):
+    """With the input's ``recorded`` outputs, memory is compared too."""
     for call, before in zip(case.calls, expected, strict=True):
         after = observe(program, case.inputs(call))
         for index, (old, new, exact) in enumerate(
             zip(before.outputs, after.outputs, case.exact, strict=True)
         ):
             same_values(old, new, exact, f"output {index} of call {call}")
-            if with_memory:
-                assert _formats(old) <= _formats(new), f"output {index} lost its memory format"
+            if recorded:
+                # Where a kernel contradicts export's record, the record is all that a compiler can go by.
+                is_true = strides.is_contiguous(recorded[index]) == old.is_contiguous()
+                kept = _formats(old) <= _formats(new) or (
+                    not is_true and strides.lies_like(new, recorded[index])
+                )
+                assert kept, f"output {index} lost its memory format"
                 assert _sharers(after, index) <= _sharers(before, index), f"output {index} is a new alias"
         for name, old in (before.inputs | before.state).items():
             same_values(old, (after.inputs | after.state).get(name, old), True, f"{name} after call {call}")
@@ -185,7 +199,7 @@ def _survives(transform):
             ]
         except TORCH_ERRORS:
             return False
-        _same_behaviour(case, expected, transform(slim), with_memory=False)
+        _same_behaviour(case, expected, transform(slim))
         return True
 
     return follow_up

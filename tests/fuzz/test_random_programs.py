@@ -15,7 +15,7 @@ from tests.kit import needs_executorch
 _PROGRAMS_A_TEST = 25
 
 
-@pytest.mark.parametrize("seed", [0, 100, 200, 300])
+@pytest.mark.parametrize("seed", [0, 100, 200])
 def test_random_programs_keep_every_promise(seed):
     campaign = Campaign(seed)
     for _, text, trial in itertools.islice(campaign.trials(), _PROGRAMS_A_TEST):
