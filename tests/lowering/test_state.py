@@ -33,3 +33,16 @@ def test_a_written_buffer_starts_as_it_was_exported():
     program = export(Model(lambda m, x: x + m.calls.add_(1), calls=torch.full((1,), 5.0)), x)
     method = LoadedMethod(exportslim.lower(program).buffer)
     assert [method(x)[0].tolist() for _ in range(2)] == [[6, 6], [7, 7]]
+
+
+def test_two_buffers_change_places():
+    def swap(m, x):
+        held = m.a.clone()
+        m.a.copy_(m.b)
+        m.b.copy_(held)
+        return x + m.a - 2 * m.b
+
+    x = torch.zeros(1)
+    program = export(Model(swap, a=torch.tensor([1.0]), b=torch.tensor([10.0])), x)
+    method = LoadedMethod(exportslim.lower(program).buffer)
+    assert [method(x)[0].item() for _ in range(3)] == [8, -19, 8]

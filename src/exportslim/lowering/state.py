@@ -4,7 +4,9 @@ from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from exportslim.graph.nodes import name_of, operands_of, placeholders, returned, source_of
+from exportslim.graph.builder import Builder
+from exportslim.graph.editor import Editor
+from exportslim.graph.nodes import Use, name_of, operands_of, output_node, placeholders, returned, source_of
 
 
 def default_backend_config(edge: EdgeProgramManager) -> ExecutorchBackendConfig:
@@ -32,3 +34,18 @@ def keep_initial_state(program: ExportedProgram) -> None:
         name = signature.inputs_to_buffers.get(node.name)
         if name in signature.buffers_to_mutate.values() and stored[name].any():
             node.meta["et_init_buffer"] = True
+
+
+def with_passed_on_state_copied(program: ExportedProgram) -> ExportedProgram:
+    """ExecuTorch takes any buffer that is returned as a new value for one written in place, and skips it."""
+    results = zip(program.graph_signature.output_specs, returned(program.graph), strict=True)
+    passed_on = [i for i, (spec, x) in enumerate(results) if spec.target and x.op == "placeholder"]
+    if not passed_on:
+        return program
+    editor = Editor(program)
+    output = output_node(editor.module.graph)
+    for index in passed_on:
+        use = Use(output, (0, index))
+        if use.value.name != editor.written_input(editor.output_specs[index]):
+            editor.rewire(use, Builder(editor, output, use.value).clone(use.value))
+    return editor.finish_program()

@@ -22,7 +22,7 @@ from exportslim.lowering.partitioning import GuardedPartitioner, read_past_copie
 from exportslim.lowering.request import Request
 from exportslim.lowering.scales import with_wide_scales
 from exportslim.lowering.softmax import ShieldSoftmax
-from exportslim.lowering.state import default_backend_config, keep_initial_state
+from exportslim.lowering.state import default_backend_config, keep_initial_state, with_passed_on_state_copied
 from exportslim.pipeline import Optimizer
 from exportslim.report import Report, join_reports
 from exportslim.report.lowering_facts import LoweringFacts
@@ -120,4 +120,4 @@ class _SecondRound(ExportedProgramPassBase):
         result = self._optimizer.run(program)
         self._reports.append(result.report)
         read_past_copies(result.program.graph)
-        return ExportedProgramPassResult(result.program, True)
+        return ExportedProgramPassResult(with_passed_on_state_copied(result.program), True)
