@@ -36,3 +36,12 @@ def test_movement_that_sinks_past_a_change_of_scale_joins_the_movement_before_it
     rewrite = optimized(body, randn(2, 3, 4), randn(64, 64), target="xnnpack")
     assert rewrite.count("reshape") == 1
     unchanged(rewrite.after, target="xnnpack")
+
+
+def test_an_empty_result_keeps_the_format_that_it_was_given():
+    def body(x):
+        return (x.clone() + 1).contiguous(memory_format=torch.channels_last)
+
+    x = randn(3, 0, 0, 6)
+    rewrite = optimized(body, x, by="no_ops")
+    assert rewrite.after.module()(x).is_contiguous(memory_format=torch.channels_last)

@@ -143,5 +143,7 @@ def _is_alike(x: Any, node: Node) -> bool:
 
 def _may_stand_in(same: Node, node: Node) -> bool:
     a, b = value_of(same), value_of(node)
+    if sizes.is_empty(b.shape):  # its strides say nothing of memory, but still name a format
+        return sizes.same_shape(a.stride(), b.stride())
     starts_alike = sizes.same(a.storage_offset(), b.storage_offset())
     return starts_alike and strides.is_dense(a) and strides.is_dense(b) and strides.lies_like(a, b)
