@@ -75,3 +75,9 @@ def test_patch_merging_on_the_last_axis_becomes_one_permute(dialect):
     merge = lambda x: torch.cat([x[:, i::2, j::2] for i, j in COLUMNS_FIRST], -1)
     rewrite = optimized(merge, randn(2, 4, 6, 3), dialect=dialect, target="xnnpack", by="space_to_depth")
     assert (rewrite.count("permute"), rewrite.count("slice", "cat")) == (1, 0)
+
+
+def test_xnnpack_prefers_one_permute_to_a_wide_kernel_on_few_channels():
+    rewrite = optimized(before_a_convolution(focus, 12, 32, 3), randn(1, 3, 64, 64), target="xnnpack")
+    assert (rewrite.count("permute"), rewrite.count("slice", "cat")) == (1, 0)
+    assert "wider kernel" in rewrite.reasons("space_to_depth")

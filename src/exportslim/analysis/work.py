@@ -46,6 +46,7 @@ class Work:
     shape: tuple[int, ...] = ()  # of the first result
     order: tuple[int, ...] = ()  # of a permute
     dims: tuple[int, ...] = ()  # the axes that the call names, counted from the end: -1 is the last
+    taps: int = 0  # positions in a convolution's kernel
     is_depthwise: bool = False  # a convolution in which each filter reads one channel of several
 
     def scaled(self, share: float) -> "Work":
@@ -82,7 +83,8 @@ def work_of(node: Node) -> Work | None:
         return work(Kind.COPY)
     if (depth := _contraction_depth(node)) is not None:
         products = depth * sizes.hinted_numel(shape)
-        return work(Kind.CONTRACTION, arithmetic=2 * products, is_depthwise=_is_depthwise(node))
+        contraction = work(Kind.CONTRACTION, arithmetic=2 * products)
+        return _with_kernel(contraction, node) if name in CONVOLUTIONS else contraction
     read = [sizes.hinted_numel(shape_of(x)) for x in node.all_input_nodes if is_tensor(x)]
     return work(Kind.ELEMENTWISE, arithmetic=max([elements, *read]))
 
@@ -102,9 +104,11 @@ def _named_dims(node: Node) -> tuple[int, ...]:
     return tuple(sorted(dim % rank - rank for dim in (named if isinstance(named, list | tuple) else [named])))
 
 
-def _is_depthwise(node: Node) -> bool:
-    args = arguments(node)
-    return name_of(node) in CONVOLUTIONS and args["groups"] != 1 and sizes.is_one(shape_of(args["weight"])[1])
+def _with_kernel(work: Work, convolution: Node) -> Work:
+    args = arguments(convolution)
+    _, depth, *kernel = shape_of(args["weight"])
+    is_depthwise = args["groups"] != 1 and sizes.is_one(depth)
+    return replace(work, taps=sizes.hinted_numel(kernel), is_depthwise=is_depthwise)
 
 
 def _contraction_depth(node: Node) -> int | None:

@@ -1,4 +1,4 @@
-"""Take space to depth into the convolution that reads it, or else make it one permute.
+"""Make space to depth one permute, or take it into the convolution that reads it, whichever costs less.
 
     conv(cat([x[..., i::2, j::2] for each i and j], 1), w)    ->    conv(x, interleaved(w), stride=2)
 
@@ -8,13 +8,14 @@ infinity is not zero.
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from exportslim.analysis.index_maps import Factor, IndexMap, chain_ending_at, is_mapped, map_of
+from exportslim.analysis.work import work_of
 from exportslim.axes.windows import per_axis
 from exportslim.graph import sizes
 from exportslim.graph.families import CATS, CONVOLUTIONS, slice_of
@@ -42,9 +43,13 @@ class _Stacking:
     source: Node
     steps: list[int]  # of the spatial axes
     order: list[int]  # for each channel, its place among (source channel, *phase)
+    nodes: list[Node]  # that do the stacking
 
 
 def fold_space_to_depth(context: Context) -> None:
+    for node in context.candidates(lambda node: name_of(node) in CATS):
+        if not is_glued_to_a_user(node) and (phases := _phases_of(context, node)):
+            _into_permute(context, node, phases)
     for node in context.candidates(lambda node: name_of(node) in CONVOLUTIONS):
         x = arguments(node)["input"]
         if context.is_free(x) and len(x.users) == 1 and (stacking := _stacking_of(context, x)):
@@ -52,9 +57,6 @@ def fold_space_to_depth(context: Context) -> None:
                 context.journal.skipped(x, f"space to depth stays out of the convolution: {obstacle}")
             else:
                 _into_convolution(context, node, stacking)
-    for node in context.candidates(lambda node: name_of(node) in CATS):
-        if not is_glued_to_a_user(node) and (phases := _phases_of(context, node)):
-            _into_permute(context, node, phases)
 
 
 # ---- recognising
@@ -96,7 +98,7 @@ def _stacking_of(context: Context, x: Node) -> _Stacking | None:
     if len(shape) < 3 or not sizes.is_static(shape[1]) or sizes.is_empty(shape):
         return None
     if name_of(x) == "pixel_unshuffle" and len(shape) == 4:
-        return _Stacking(source_of(x), [arguments(x)["downscale_factor"]] * 2, list(range(shape[1])))
+        return _Stacking(source_of(x), [arguments(x)["downscale_factor"]] * 2, list(range(shape[1])), [x])
     if is_mapped(x):
         return _stacking_of_chain(chain_ending_at(x, lambda node: is_mapped(node) and context.is_free(node)))
     phases = _phases_of(context, x) if name_of(x) in CATS else None
@@ -105,7 +107,7 @@ def _stacking_of(context: Context, x: Node) -> _Stacking | None:
     places = torch.arange(shape[1]).reshape(-1, *phases.steps[2:])
     corners: list[Any] = [(slice(None), *start[2:]) for start in phases.starts]
     order = [place for corner in corners for place in places[corner].tolist()]
-    return _Stacking(phases.source, phases.steps[2:], order)
+    return _Stacking(phases.source, phases.steps[2:], order, [x, *x.all_input_nodes])
 
 
 def _stacking_of_chain(chain: list[Node]) -> _Stacking | None:
@@ -127,7 +129,7 @@ def _stacking_of_chain(chain: list[Node]) -> _Stacking | None:
     planes = split.permute(0, *range(2, split.dim(), 2), *range(1, split.dim(), 2)).reshape(shape[1], -1)
     places = {first: place for place, first in enumerate(planes[:, 0].tolist())}
     order = [places.get(first, 0) for first in taken[:, 0].tolist()]
-    return _Stacking(source, steps, order) if torch.equal(planes[order], taken) else None
+    return _Stacking(source, steps, order, chain) if torch.equal(planes[order], taken) else None
 
 
 # ---- rewriting
@@ -143,6 +145,11 @@ def _obstacle(context: Context, convolution: Node, stacking: _Stacking) -> str |
         return "its weight cannot be rewritten"
     if max(_scaled(args["stride"], stacking.steps)) > context.target.max_stride:
         return "the stride would be too long for the target"
+    work, costs = work_of(convolution), context.costs
+    assert work
+    extra = costs.price(replace(work, taps=work.taps * math.prod(stacking.steps))) - costs.price(work)
+    if extra >= sum(map(costs.of, stacking.nodes)):
+        return "the wider kernel would cost more than it saves"
     return None
 
 

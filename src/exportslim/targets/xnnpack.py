@@ -18,6 +18,7 @@ _PER_PERMUTED_BYTE = 0.1
 _PER_BYTE = 0.025
 _PER_MULTIPLY_OR_ADD = 0.02
 _PER_OTHER_OPERATION = 0.05
+_PER_TAP = 0.008  # for finding its input, which weighs where there are few channels
 _PER_TAP_WITHOUT_A_KERNEL = 0.25
 _PER_GUARDED_SCORE = 20
 _PER_BREAK_IN_A_PARTITION = 500
@@ -55,9 +56,9 @@ def _multiplying(work: Work) -> float:
         scores = work.arithmetic / (4 * columns)
         copied = scores / rows * columns + work.elements
         return products + scores * _PER_GUARDED_SCORE + 4 * copied + 8 * _PER_BREAK_IN_A_PARTITION
-    if work.is_depthwise and work.arithmetic > 2 * MOST_DEPTHWISE_TAPS * work.elements:
+    if work.is_depthwise and work.taps > MOST_DEPTHWISE_TAPS:
         return work.arithmetic * _PER_TAP_WITHOUT_A_KERNEL
-    return products
+    return products + work.taps * work.elements * _PER_TAP
 
 
 XNNPACK = Target(
