@@ -41,7 +41,10 @@ def _shaped_like(w, model):
 
 
 def _call(w, template, bodies, given=()):
-    """Define the bodies, and call the operator on their names and on what they capture."""
+    """Define the bodies, and call the operator on their names and on what they capture.
+
+    Torch forbids operands that share memory, those that are ``given`` included.
+    """
     require(all(isinstance(b.results, str) or len(set(b.results)) == len(b.results) for b in bodies))
     texts = ["\n".join([*body.lines, str(body.results)]) for body in bodies]
     own = " ".join(str(x) for body in bodies for x in body.parameters)
@@ -127,7 +130,7 @@ def scan(w):
         take_steps(w, w.number(0, 2))
         results = [_shaped_like(w, x) for x in carries]
         results += [w.let(f"fresh({w.value()})") for _ in range(w.number(0, 1))]
-    _call(w, f"scan({{}}, {starts}, [{xs}], {{captured}})", [_Body([*carries, row], lines, results)])
+    _call(w, f"scan({{}}, {starts}, [{xs}], {{captured}})", [_Body([*carries, row], lines, results)], starts)
 
 
 @step(2)
@@ -149,4 +152,5 @@ def while_loop(w):
         w,
         f"while_loop({{}}, {{}}, {(zero, *starts)}, {{captured}})[1:]",
         [test, _Body(parameters, lines, results)],
+        starts,
     )
