@@ -145,8 +145,9 @@ def same_values(old, new, exact, what):
 
 
 def _formats(x):
+    """A tensor with no elements has no memory to lay out, whatever its strides happen to read as."""
     formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    return {each for each in formats if x.is_contiguous(memory_format=each)}
+    return {each for each in formats if x.numel() and x.is_contiguous(memory_format=each)}
 
 
 def _sharers(seen, index):
