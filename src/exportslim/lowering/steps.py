@@ -85,7 +85,7 @@ def _delegate(
             passes[piece.name] = [_SecondRound(optimizer, reports.setdefault(piece.name, [])), *asked, *last]
             partitioners[piece.name] = [GuardedPartitioner(backend, vela.watched) for backend in backends]
     edge = to_edge_transform_and_lower(
-        programs, passes, partitioners, request.constant_methods, request.compile_config
+        private.TracedInTurn(programs), passes, partitioners, request.constant_methods, request.compile_config
     )
     if len(programs) == len(methods):
         return edge
