@@ -24,7 +24,7 @@ def weight(seed, shape, dtype=torch.float32):
 
 
 def positions(seed, shape, extent):
-    return data(seed, shape, torch.int64, most=1000) % extent
+    return data(seed, shape, torch.int64, most=1000) % max(extent, 1)  # torch refuses an empty table
 
 
 def additive(mask):
