@@ -12,12 +12,12 @@ import torch
 from torch.fx import Node
 
 from exportslim.graph import sizes
-from exportslim.graph.families import PERMUTES, is_reshape, order_of
+from exportslim.graph.families import EXPANDS, PERMUTES, is_reshape, order_of
 from exportslim.graph.nodes import arguments, is_tensor, name_of, shape_of, source_of
 from exportslim.graph.sizes import Shape, Size
 
 _LONGEST_CHAIN = 8
-_REPEATS = frozenset({"expand", "expand_as", "broadcast_to", "repeat", "repeat_interleave"})
+_REPEATS = EXPANDS | {"repeat", "repeat_interleave"}
 
 
 class Factor(NamedTuple):

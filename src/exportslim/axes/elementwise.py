@@ -143,9 +143,14 @@ def is_pointwise(node: Node) -> bool:
     return operator is not None and (is_tagged_pointwise(operator) or name_of(node) in _UNTAGGED)
 
 
+def is_pointwise_on_a_tensor(node: Node) -> bool:
+    """Whether the node is pointwise, with one result and a tensor for its first operand."""
+    return is_pointwise(node) and is_tensor(node) and bool(node.args) and is_tensor(node.args[0])
+
+
 def is_uniform(node: Node) -> bool:
     """Whether the node applies one function to every element of its first operand."""
-    if not is_pointwise(node) or not is_tensor(node) or not node.args or not is_tensor(node.args[0]):
+    if not is_pointwise_on_a_tensor(node):
         return False
     others = [x for x in node.all_input_nodes if x is not node.args[0] and is_tensor(x)]
     once = sum(value is node.args[0] for value in arguments(node).values()) == 1

@@ -11,7 +11,7 @@ from exportslim.axes.elementwise import named_axes
 from exportslim.axes.reshape import group_labels
 from exportslim.axes.rule import AxisRule, Reach, rule_for
 from exportslim.graph import sizes
-from exportslim.graph.families import PERMUTES, RESHAPES, is_reshape, order_of
+from exportslim.graph.families import CATS, PERMUTES, RESHAPES, is_reshape, order_of
 from exportslim.graph.nodes import (
     Slot,
     arguments,
@@ -92,7 +92,7 @@ def _rearranged_along(node: Node) -> AxisRule | None:
     return AxisRule({"self": axes}, [axes], whole=named_axes(node, "dims"), dims=["dims"])
 
 
-@rule_for("cat", "concat", "concatenate")
+@rule_for(*CATS)
 def _cat(node: Node) -> AxisRule | None:
     parts, axes = arguments(node)["tensors"], range(rank_of(node))
     if any(dtype_of(part) != dtype_of(node) for part in parts):

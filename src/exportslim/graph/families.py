@@ -28,6 +28,7 @@ PERMUTES = frozenset(
 )
 SLICES = frozenset({"slice", "select", "narrow"})
 SPLITS = frozenset({"split", "split_with_sizes", "chunk", "unbind", "tensor_split"})
+EXPANDS = frozenset({"expand", "expand_as", "broadcast_to"})
 CATS = frozenset({"cat", "concat", "concatenate"})
 CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d", "convolution"})
 

@@ -16,7 +16,7 @@ from torch.fx import Node
 from exportslim.analysis.pins import is_plain_as_strided, pin_of
 from exportslim.graph import sizes, strides
 from exportslim.graph.dialect import Dialect
-from exportslim.graph.families import PERMUTES, RESHAPES, is_reshape, order_of
+from exportslim.graph.families import EXPANDS, PERMUTES, RESHAPES, is_reshape, order_of
 from exportslim.graph.nodes import (
     arguments,
     dtype_of,
@@ -33,13 +33,12 @@ from exportslim.graph.signature import bytes_by_element
 from exportslim.passes.context import Context
 
 _COPIES = frozenset({"clone", "contiguous", "lift_fresh_copy", "_to_copy", "to", "type_as"})
-_EXPANDS = frozenset({"expand", "expand_as", "broadcast_to"})
 _BROADCASTING = frozenset({"add", "sub", "mul", "div", "maximum", "minimum", "where"})
 # With the operand's shape and dtype, these can only give the operand. A dropout that draws is pinned.
 _IDENTITY_IF_ALIKE = (
     _COPIES
     | RESHAPES
-    | _EXPANDS
+    | EXPANDS
     | {"repeat", "tile", "slice", "narrow"}
     | {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
     | {"adaptive_avg_pool1d", "adaptive_avg_pool2d", "_adaptive_avg_pool2d", "resolve_conj", "resolve_neg"}
@@ -74,7 +73,7 @@ def _read_past_expands(context: Context, node: Node) -> None:
         others = [other for place, other in operands_of(node) if place != use]
         is_implied = any(sizes.same_shape(shape_of(other), shape_of(node)) for other in others)
         # A tensor without axes has less say in the result's dtype.
-        if is_implied and name_of(x) in _EXPANDS and context.is_free(x) and rank_of(source_of(x)):
+        if is_implied and name_of(x) in EXPANDS and context.is_free(x) and rank_of(source_of(x)):
             context.journal.changed(x, "left an expand to broadcasting")
             context.editor.rewire(use, source_of(x))
             context.discard([x])

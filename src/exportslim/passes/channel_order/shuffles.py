@@ -7,7 +7,7 @@ from typing import TypeAlias
 from torch.fx import Node
 
 from exportslim.analysis.index_maps import chain_ending_at, is_mapped, map_of
-from exportslim.axes.elementwise import is_pointwise, is_uniform
+from exportslim.axes.elementwise import is_pointwise_on_a_tensor, is_uniform
 from exportslim.graph import sizes
 from exportslim.graph.builder import Builder
 from exportslim.graph.families import PERMUTES, order_of
@@ -83,7 +83,7 @@ def shuffles_in(context: Context) -> Iterator[Shuffle]:
 
 def _is_per_channel(context: Context, node: Node) -> bool:
     """Whether the node is pointwise in its first operand, and its others are constants."""
-    if not is_pointwise(node) or not is_tensor(node) or not node.args or not is_tensor(node.args[0]):
+    if not is_pointwise_on_a_tensor(node):
         return False
     _, *others = (x for _, x in operands_of(node))
     is_as_large = sizes.same_shape(shape_of(node), shape_of(source_of(node)))
