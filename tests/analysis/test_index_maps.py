@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from exportslim.analysis.index_maps import map_of
+from exportslim.analysis.index_maps import Factor, IndexMap, map_of
 from tests.kit import calls, export
 
 X = torch.arange(24.0).view(2, 3, 4)
@@ -32,5 +32,11 @@ def test_a_chain_that_cuts_through_a_factor_has_no_map():
 
 def test_a_shuffle_is_a_reordering_of_one_axis():
     dim, positions = chain_map(lambda x: x.view(2, 3, 2, 2).mT.reshape(2, 3, 4)).as_reordering([2, 3, 4])
-    assert (dim, list(positions)) == (2, [0, 2, 1, 3])
+    assert (dim, positions.tolist()) == (2, [0, 2, 1, 3])
     assert chain_map(lambda x: x.mT).as_reordering([2, 3, 4]) is None
+
+
+def test_an_axis_too_long_to_list_is_no_reordering():
+    side = 2**20  # its square would take terabytes
+    transposed = IndexMap.of([Factor(side, 1), Factor(side, side)])
+    assert transposed.as_reordering([side * side]) is None

@@ -15,10 +15,10 @@ import torch
 from exportslim.pipeline import PASS_NAMES
 from tests.fuzz.campaign import Campaign
 from tests.fuzz.plants import PLANTS, fault_with, shown_by
-from tests.fuzz.promises import FAULTS, Refused, check, prepare
+from tests.fuzz.promises import FAULTS, FOLLOW_UPS, Refused, check, prepare
 from tests.fuzz.sampling import shrunk
 
-_PROGRESS_EVERY = 500
+_PROGRESS_EVERY = 250
 
 
 def _options():
@@ -28,6 +28,7 @@ def _options():
     parser.add_argument("--minutes", type=float, default=math.inf, help="stop early after this long")
     parser.add_argument("--faults", type=Path, default=Path("faults"), help="the folder for faulty programs")
     parser.add_argument("--shrink", action="store_true", help="shrink each faulty program, which is slow")
+    parser.add_argument("--follow-up", choices=FOLLOW_UPS, help="give every program this slower check")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--replay", type=Path, metavar="FILE", help="check one saved program")
     mode.add_argument("--plants", action="store_true", help="count the programs that each planted bug takes")
@@ -55,7 +56,7 @@ def _within_limits(trials, options):
 
 
 def _hunt(options):
-    campaign, faults = Campaign(options.seed), 0
+    campaign, faults = Campaign(options.seed, options.follow_up), 0
     for number, (seed, text, trial) in _within_limits(campaign.trials(), options):
         try:
             campaign.check(trial)

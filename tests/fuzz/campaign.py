@@ -8,8 +8,9 @@ from tests.fuzz.sampling import sample
 
 
 class Campaign:
-    def __init__(self, first_seed):
-        self.first_seed = first_seed
+    def __init__(self, first_seed, follow_up=None):
+        """A ``follow_up`` takes the place of each program's own."""
+        self.first_seed, self.follow_up = first_seed, follow_up
         self.kinds, self.passes = collections.Counter(), collections.Counter()
 
     def trials(self):
@@ -18,6 +19,7 @@ class Campaign:
         for seed in itertools.count(self.first_seed):
             for text in (text for text in sample(seed) if text not in seen):
                 seen.add(text)
+                text += f"\nfollow_up = {self.follow_up!r}\n" if self.follow_up else ""
                 try:
                     trial = prepare(text)
                 except Refused:

@@ -7,6 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 from tests.fuzz.steps import arithmetic, effects, flow, layers, movement, quantization, take_steps  # noqa: F401
+from tests.fuzz.steps.delegation import left_out_by_xnnpack
 from tests.fuzz.writer import Writer
 
 # Decomposing takes ten times as long as exporting, and lowering longer still.
@@ -33,9 +34,7 @@ def forward({parameters}):
 def programs(draw):
     w = Writer(draw)
     dialect = w.pick(_DIALECTS)
-    target = (
-        "xnnpack" if dialect == "edge" and w.chance(2) else w.pick(_TARGETS)
-    )  # it has passes for edge alone
+    target = "xnnpack" if dialect == "edge" and w.chance(2) else w.pick(_TARGETS)
     follow_up = w.pick([None] * 93 + ["repeat"] * 4 + ["save", "decompose", "lower"])
     shape = [w.extent() for _ in range(w.pick([3, 2, 4, 3, 4, 1]))]
     layout = w.pick(_LAYOUTS[: 10 + (len(shape) > 1) + (len(shape) == 4)])
@@ -43,6 +42,8 @@ def programs(draw):
     with torch.no_grad(), torch.random.fork_rng(), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # such as of the variance of one element
         torch.manual_seed(0)
+        if (dialect, target) == ("edge", "xnnpack"):
+            take_steps(w, 2, [left_out_by_xnnpack])
         take_steps(w, w.number(2, _MOST_STEPS))
     results = _results(w)
     lines = "\n".join(w.lines)

@@ -86,7 +86,7 @@ def check(trial, follow_up=True):
         assert same_structure(slim.graph_module, again.program.graph_module), (
             f"a second optimize changed it, by {sorted({note.pass_name for note in again.report.changes})}"
         )
-    slower = _FOLLOW_UPS.get(case.follow_up) if follow_up else None
+    slower = FOLLOW_UPS.get(case.follow_up) if follow_up else None
     followed_up = bool(slower and slower(case, expected, program, slim))
     return Outcome({note.pass_name for note in result.report.changes}, followed_up)
 
@@ -221,7 +221,7 @@ def _outside_edge(follow_up):
     return lambda case, *rest: case.dialect != "edge" and follow_up(case, *rest)
 
 
-_FOLLOW_UPS = {
+FOLLOW_UPS = {
     "repeat": _repeats,
     "save": _outside_edge(_survives(_saved)),
     "decompose": _outside_edge(_survives(lambda program: program.run_decompositions())),

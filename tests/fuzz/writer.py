@@ -105,6 +105,10 @@ class Writer:
             return self.pick(_SYMBOLS)
         return 0 if self.has_empties and self.chance(6) else self.pick(_EXTENTS)
 
+    def twin_sizes(self):
+        """Two that are equal in the example, and in no other call."""
+        return [_SYMBOLS[0], self.pick([_SYMBOLS[1], SIZES[0]["n"]])]
+
     def axis(self, x, wanted=lambda size: True):
         """Counted from either end. Often the last one chosen, since steps on one axis interact most."""
         dims = [dim for dim, size in enumerate(x.shape) if wanted(size)]

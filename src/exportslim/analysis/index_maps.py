@@ -16,6 +16,7 @@ from exportslim.graph.families import EXPANDS, PERMUTES, is_reshape, order_of
 from exportslim.graph.nodes import arguments, is_tensor, name_of, shape_of, source_of
 from exportslim.graph.sizes import Shape, Size
 
+LONGEST_ORDER = 2**20  # an axis is reordered by a list of its positions, which must stay small
 _LONGEST_CHAIN = 8
 _REPEATS = EXPANDS | {"repeat", "repeat_interleave"}
 
@@ -105,13 +106,13 @@ class IndexMap:
             axis.insert(len(axis) if name == "repeat_interleave" else 0, Factor(times, 0))
         return IndexMap.of(factor for axis in axes for factor in axis)
 
-    def as_reordering(self, shape: Shape) -> tuple[int, list[int]] | None:
+    def as_reordering(self, shape: Shape) -> tuple[int, torch.Tensor] | None:
         """The one axis of this shape along which the map only reorders, and each position's source."""
         moved, still = self.by_axis(shape), IndexMap.identity(shape).by_axis(shape)
         if self.repeats or moved is None or still is None:
             return None
         differing = [dim for dim in range(len(shape)) if _keys(moved[dim]) != _keys(still[dim])]
-        if len(differing) != 1:
+        if len(differing) != 1 or sizes.hint(shape[differing[0]]) > LONGEST_ORDER:
             return None
         (dim,), positions = differing, torch.zeros((), dtype=torch.int64)
         for extent, stride in moved[dim]:
@@ -119,7 +120,7 @@ class IndexMap:
             if step is None or not sizes.is_static(extent, step):
                 return None
             positions = positions[..., None] + torch.arange(extent) * step
-        return dim, positions.flatten().tolist()
+        return dim, positions.flatten()
 
 
 def map_of(chain: Sequence[Node]) -> IndexMap | None:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from exportslim.graph import sizes
-from exportslim.graph.families import CONVOLUTIONS, PERMUTES, RESHAPES, SLICES, SPLITS, order_of
+from exportslim.graph.families import CATS, CONVOLUTIONS, EXPANDS, PERMUTES, RESHAPES, SLICES, SPLITS, order_of
 from exportslim.graph.nodes import (
     arguments,
     is_tensor,
@@ -55,7 +55,7 @@ class Work:
         return replace(self, elements=parts[0], bytes=parts[1], arithmetic=parts[2])
 
 
-_COPIES = SPLITS | {"cat", "stack", "clone", "contiguous", "expand", "expand_as", "repeat", "roll", "flip"}
+_COPIES = SPLITS | CATS | EXPANDS | {"stack", "clone", "contiguous", "repeat", "roll", "flip"}
 _COPIES |= {"repeat_interleave", "constant_pad_nd", "pad", "embedding", "index", "index_select", "gather"}
 _LEFT_FACTOR = {"linear": "input", "addmm": "mat1", "baddbmm": "batch1"}
 _LEFT_FACTOR |= dict.fromkeys(("mm", "bmm", "matmul"), "self")

@@ -17,9 +17,9 @@ def step(weight, is_sequel=False):
     return register
 
 
-def take_steps(w, count):
+def take_steps(w, count, among=STEPS):
     for _ in range(count):
         with contextlib.suppress(Misfit):
-            w.pick(STEPS)(w)
+            w.pick(among)(w)
             if w.chance(3):
                 w.pick(SEQUELS)(w)

@@ -48,7 +48,8 @@ def reshape(w, x=None):
 @step(3)
 def exchange_sizes(w):
     """A reshape that changes nothing in the example, where the two sizes are equal."""
-    x = w.value(lambda x: not is_static(*x.shape))
+    require(w.is_dynamic)
+    x = w.value(lambda x: not is_static(*x.shape)) if w.chance(2) else w.input(w.twin_sizes())
     shape, dim = list(x.shape), w.axis(x, lambda size: not is_static(size)) % x.rank
     other = w.pick(
         d for d, size in enumerate(shape) if size != shape[dim] and (size == 6 or not is_static(size))

@@ -5,34 +5,30 @@ alone runs on the channels as they lie. One that sums over the axis does too, an
 """
 
 import heapq
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
-from exportslim.analysis.index_maps import is_mapped
+from exportslim.analysis.index_maps import LONGEST_ORDER, is_mapped
 from exportslim.graph import sizes
 from exportslim.graph.builder import Builder
 from exportslim.graph.families import CATS, SLICES, SPLITS, slice_of
 from exportslim.graph.nodes import arguments, dtype_of, name_of, rank_of, results_of, shape_of
 from exportslim.graph.quantization import is_glued_to_a_user
 from exportslim.graph.spans import Span
-from exportslim.passes.channel_order.gathering import Trial, axis_of, is_plain
+from exportslim.passes.channel_order.gathering import Trial, axis_of, is_in_order, is_plain
 from exportslim.passes.channel_order.shuffles import Shuffle
 from exportslim.passes.context import Context
 
 _MOST_RUNS = 12  # slices in the one cat that brings a reader's channels together
-
-
-class Channel(NamedTuple):
-    tensor: Node
-    position: int
+_PAGE = 2**32  # the addresses that each tensor has for its channels
 
 
 class Deferred(NamedTuple):
     dim: int
-    channels: list[Channel]
+    channels: torch.Tensor  # an address for each, since a flattened image has very many
 
 
 class Deferral(Trial):
@@ -43,7 +39,8 @@ class Deferral(Trial):
         self.deferred: dict[Node, Deferred] = {}
         self._waiting: list[Node] = []
         self._met: set[Node] = set()
-        self._joined: dict[tuple[Channel, ...], Node] = {}
+        self._pages: list[Node] = []
+        self._joined: dict[tuple, Node] = {}
 
     def start_at(self, shuffle: Shuffle) -> None:
         if shuffle.on_result is None:
@@ -51,7 +48,7 @@ class Deferral(Trial):
         dim, order = shuffle.on_result
         builder = self.builder(shuffle.result)
         x = builder.reshape(shuffle.without_movement(builder, shuffle.source), shape_of(shuffle.result))
-        self._defer(shuffle.result, dim, [Channel(x, position) for position in order])
+        self._defer(shuffle.result, dim, self._addresses(x, dim)[order])
         while self._waiting:  # in the graph's order, so that a node is met after all its operands
             node = heapq.heappop(self._waiting)
             dim = next(self.deferred[x].dim for x in node.all_input_nodes if x in self.deferred)
@@ -61,17 +58,22 @@ class Deferral(Trial):
         for node in [node for node in self.replacements if rewritten >= node.users.keys()]:
             del self.replacements[node]  # its readers have made forms of their own
 
-    def _defer(self, node: Node, dim: int, channels: list[Channel]) -> None:
+    def _defer(self, node: Node, dim: int, channels: torch.Tensor) -> None:
         self.deferred[node] = Deferred(dim, channels)
         for user in node.users:
             if user not in self._met and user.op == "call_function" and self.context.is_free(user):
                 self._met.add(user)
                 heapq.heappush(self._waiting, user)
 
-    def _channels(self, x: Node, dim: int) -> list[Channel]:
+    def _addresses(self, x: Node, dim: int) -> torch.Tensor:
+        if x not in self._pages:
+            self._pages.append(x)
+        return self._pages.index(x) * _PAGE + torch.arange(shape_of(x)[dim])
+
+    def _channels(self, x: Node, dim: int) -> torch.Tensor:
         if x in self.deferred and self.deferred[x].dim == dim:
             return self.deferred[x].channels
-        return [Channel(x, position) for position in range(shape_of(x)[dim])]
+        return self._addresses(x, dim)
 
     def _edits_the_record(self, node: Node, dim: int) -> bool:
         if shuffle := self._shuffles.get(node):
@@ -91,8 +93,7 @@ class Deferral(Trial):
         if not (alike and all(map(is_mapped, shuffle.chain)) and shuffle.on_result):
             return False
         if shuffle.on_result[0] == dim:
-            channels = self._channels(shuffle.source, dim)
-            self._defer(shuffle.result, dim, [channels[position] for position in shuffle.on_result[1]])
+            self._defer(shuffle.result, dim, self._channels(shuffle.source, dim)[shuffle.on_result[1]])
         return shuffle.on_result[0] == dim
 
     def _cat(self, node: Node, dim: int) -> bool:
@@ -100,9 +101,9 @@ class Deferral(Trial):
         alike = all(dtype_of(x) == dtype_of(node) and rank_of(x) == rank_of(node) for x in parts)
         if not alike or arguments(node)["dim"] % rank_of(node) != dim:
             return False
-        if not sizes.is_static(*(shape_of(x)[dim] for x in parts)):
+        if not sizes.is_static(*(shape_of(x)[dim] for x in parts)) or shape_of(node)[dim] > LONGEST_ORDER:
             return False
-        self._defer(node, dim, [channel for x in parts for channel in self._channels(x, dim)])
+        self._defer(node, dim, torch.cat([self._channels(x, dim) for x in parts]))
         return True
 
     def _slice(self, part: Node, dim: int) -> bool:
@@ -126,30 +127,23 @@ class Deferral(Trial):
         kept = axis_of(result, label)
         if label not in site.rule.summed and (kept is None or not is_plain(site, label)):
             return
-        order = sorted(range(len(channels)), key=channels.__getitem__)
+        order = channels.argsort(stable=True)
         if axis_of(port, label) is None or (rebuilt := self.rebuilt(site, label, order)) is None:
             return
-        if kept is None or order == sorted(order):
+        if kept is None or is_in_order(order):
             self.replacements[result.node] = rebuilt
         else:
-            places = sorted(range(len(order)), key=order.__getitem__)
-            self._defer(result.node, kept, [Channel(rebuilt, place) for place in places])
+            self._defer(result.node, kept, self._addresses(rebuilt, kept)[order.argsort()])
 
-    def gather(self, x: Node, dim: int, order: Sequence[int], builder: Builder) -> Node | None:
+    def gather(self, x: Node, dim: int, order: torch.Tensor, builder: Builder) -> Node | None:
         if x not in self.deferred or self.deferred[x].dim != dim:
             return super().gather(x, dim, order, builder)
-        channels = tuple(self.deferred[x].channels[position] for position in order)
-        runs = _runs(channels)
-        if len(runs) > _MOST_RUNS:
+        channels = self.deferred[x].channels[order]
+        breaks = (channels.diff() != 1).nonzero().flatten() + 1
+        if len(breaks) >= _MOST_RUNS:
             return None
-        if channels not in self._joined or self._joined[channels] > builder.before:
-            parts = [builder.slice(tensor, dim, span) for tensor, span in runs]
-            self._joined[channels] = builder.cat(parts, dim)
-        return self._joined[channels]
-
-
-def _runs(channels: Sequence[Channel]) -> list[tuple[Node, Span]]:
-    """The stretches of channels that lie side by side."""
-    groups = itertools.groupby(enumerate(channels), lambda item: (item[1].tensor, item[1].position - item[0]))
-    runs = [[channel for _, channel in group] for _, group in groups]
-    return [(run[0].tensor, Span(run[0].position, len(run))) for run in runs]
+        runs = tuple((*divmod(int(run[0]), _PAGE), len(run)) for run in channels.tensor_split(breaks))
+        if runs not in self._joined or self._joined[runs] > builder.before:
+            parts = [builder.slice(self._pages[page], dim, Span(start, count)) for page, start, count in runs]
+            self._joined[runs] = builder.cat(parts, dim)
+        return self._joined[runs]

@@ -1,7 +1,5 @@
 """A tensor with one axis in another order, made by its producers from reordered weights."""
 
-from collections.abc import Sequence
-
 import torch
 from torch.fx import Node
 
@@ -23,8 +21,8 @@ class Trial:
         self.context = context
         self.replacements: dict[Node, Node] = {}
         self._created: list[Node] = []
-        self._gathered: dict[tuple[Node, int, tuple[int, ...]], Node | None] = {}
-        self._stand_ins: dict[Node, tuple[int, Sequence[int]]] = {}  # weights are copied only on success
+        self._gathered: dict[tuple[Node, int, bytes], Node | None] = {}
+        self._stand_ins: dict[Node, tuple[int, torch.Tensor]] = {}  # weights are copied only on success
         self._depth = 0
 
     def builder(self, before: Node) -> Builder:
@@ -36,10 +34,10 @@ class Trial:
         site = site_of(call, self.context.rule(call)) if operator_of(call) else None
         return site if site and not site.obstacle and len(site.outputs) == 1 else None
 
-    def gather(self, x: Node, dim: int, order: Sequence[int], builder: Builder) -> Node | None:
+    def gather(self, x: Node, dim: int, order: torch.Tensor, builder: Builder) -> Node | None:
         """``x.index_select(dim, order)``, if it can be had with no such copy."""
         x = self.replacements.get(x, x)
-        if list(order) == sorted(order):
+        if is_in_order(order):
             return x
         if x in self._stand_ins or self.context.editor.constant(x) is not None:
             if x not in self._stand_ins and not self.context.has_room_to_change(x):
@@ -47,14 +45,14 @@ class Trial:
             stand_in = builder.clone(x)
             self._stand_ins[stand_in] = dim, order
             return stand_in
-        key = x, dim, tuple(order)
+        key = x, dim, order.numpy().tobytes()
         if key not in self._gathered and self._depth < _DEEPEST:
             self._depth += 1
             self._gathered[key] = self._from_producer(x, dim, order)
             self._depth -= 1
         return self._gathered.get(key)
 
-    def _from_producer(self, x: Node, dim: int, order: Sequence[int]) -> Node | None:
+    def _from_producer(self, x: Node, dim: int, order: torch.Tensor) -> Node | None:
         site = self.site(source_of(x) if is_getitem(x) else x)
         if site is None or not is_plain(site, label := site.outputs[0].labels[dim]):
             return None
@@ -62,7 +60,7 @@ class Trial:
             return None
         return self.rebuilt(site, label, order)
 
-    def rebuilt(self, site: Site, label: Label, order: Sequence[int]) -> Node | None:
+    def rebuilt(self, site: Site, label: Label, order: torch.Tensor) -> Node | None:
         """The site on operands that all have this axis in this order."""
         builder, operands = self.builder(site.node), []
         for port in site.inputs:
@@ -79,10 +77,14 @@ class Trial:
             return False
         for stand_in, (dim, order) in self._stand_ins.items():
             if stand_in not in editor.erased and (weight := editor.constant(source_of(stand_in))) is not None:
-                reordered = weight.detach().index_select(dim, torch.tensor(order))
+                reordered = weight.detach().index_select(dim, order)
                 editor.replace(stand_in, context.builder(stand_in).constant(reordered, source_of(stand_in)))
                 context.discard([stand_in])
         return True
+
+
+def is_in_order(order: torch.Tensor) -> bool:
+    return order.equal(torch.arange(len(order)))
 
 
 def axis_of(port: Port, label: Label) -> int | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import torch
 from torch.fx import Node
 
 from exportslim.analysis.index_maps import chain_ending_at, is_mapped, map_of
@@ -24,7 +25,7 @@ from exportslim.graph.nodes import (
 from exportslim.passes.context import Context
 
 # An axis, and for each of its positions the one that it is taken from.
-Reordering: TypeAlias = tuple[int, list[int]]
+Reordering: TypeAlias = tuple[int, torch.Tensor]
 
 
 @dataclass
