@@ -52,3 +52,13 @@ def test_a_copy_of_an_input_that_must_stay_keeps_its_source():
     rewrite = optimized(lambda x: x.clone().clone(), randn(3), by="no_ops")
     assert rewrite.count("clone") == 1
     assert not nodes_without_provenance(rewrite.after)
+
+
+def test_a_view_of_an_inputs_new_value_does_not_become_the_input():
+    def body(x):
+        x.copy_(x.exp().log().exp().clone())
+        return x.expand(2, 3)
+
+    rewrite = optimized(body, randn(2, 3), dialect="core")
+    for program in (rewrite.before, rewrite.after):
+        assert program.module()(x := randn(2, 3)).data_ptr() != x.data_ptr()

@@ -2,6 +2,7 @@
 
 import pytest
 from torch import nn
+from torch.export import Dim
 
 import exportslim
 from tests.kit import export, randn
@@ -24,3 +25,14 @@ def test_external_weights_are_saved_beside_the_program(tmp_path):
     exportslim.lower(export(model, randn(2, 64)), "portable", backend_config=config).save(tmp_path / "a.pte")
     (data,) = tmp_path.glob("*.ptd")
     assert (tmp_path / "a.pte").stat().st_size < model.weight.nbytes < data.stat().st_size
+
+
+def test_methods_traced_in_turn_start_with_no_unbound_symbol():
+    from exportslim.lowering.private import TracedInTurn
+
+    program = export(lambda x: x + 1, randn(3), dynamic=[{0: Dim("n")}])
+    shape_env = next(iter(program.graph.nodes)).meta["val"].fake_mode.shape_env
+    shape_env.create_unbacked_symint()
+    assert shape_env.pending_fresh_unbacked_symbols
+    exir.to_edge(TracedInTurn(forward=program))
+    assert not shape_env.pending_fresh_unbacked_symbols

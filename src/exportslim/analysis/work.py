@@ -9,7 +9,16 @@ import torch
 from torch.fx import Node
 
 from exportslim.graph import sizes
-from exportslim.graph.families import CATS, CONVOLUTIONS, EXPANDS, PERMUTES, RESHAPES, SLICES, SPLITS, order_of
+from exportslim.graph.families import (
+    CATS,
+    CONVOLUTIONS,
+    EXPANDS,
+    PERMUTES,
+    RESHAPES,
+    SLICES,
+    SPLITS,
+    order_of,
+)
 from exportslim.graph.nodes import (
     arguments,
     is_tensor,

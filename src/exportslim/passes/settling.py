@@ -57,8 +57,21 @@ class Promise:
 
 
 def promises_of(editor: Editor) -> list[Promise]:
-    results, shared = returned(editor.module.graph), _Sharing(editor)
-    return [Promise(value_of(x) if is_tensor(x) else None, shared.add(i, x)) for i, x in enumerate(results)]
+    results, shared, written = returned(editor.module.graph), _Sharing(editor), _written_inputs(editor)
+    return [
+        Promise(value_of(x) if is_tensor(x) else None, shared.add(i, x) | _returned_as(i, results, written))
+        for i, x in enumerate(results)
+    ]
+
+
+def _written_inputs(editor: Editor) -> dict[Any, str]:
+    """By the number of the result that is its new value."""
+    return {i: name for i, spec in enumerate(editor.output_specs) if (name := editor.written_input(spec))}
+
+
+def _returned_as(index: int, results: Sequence[object], written: dict[Any, str]) -> set[Hashable]:
+    """An input's new value reaches the caller as that input, though a view of that value does not."""
+    return {name for i, name in written.items() if results[i] is results[index] and index not in written}
 
 
 def promises_across_retracing(old: list[Promise], before: Editor, after: Editor) -> list[Promise]:
@@ -199,12 +212,13 @@ class Settling:
             shared.add(index, use.value)
 
     def _keep_promises(self) -> None:
-        shared, specs = _Sharing(self.editor), self.editor.output_specs
-        written: dict[Hashable, str | None] = dict(enumerate(map(self.editor.written_input, specs)))
-        for use, x in list(operands_of(output_node(self.editor.module.graph))):
+        shared, written, graph = _Sharing(self.editor), _written_inputs(self.editor), self.editor.module.graph
+        for use, x in list(operands_of(output_node(graph))):
             index = use.slot[1] or 0
-            promise, shares = self.promises[index], shared.of(x)
-            # A result that is the new value of a buffer is returned as the buffer itself.
+            promise, shares = (
+                self.promises[index],
+                shared.of(x) | _returned_as(index, returned(graph), written),
+            )
             news = {written.get(s) or s for s in shares - promise.shares} - promise.shares
             if written.get(index):  # it is copied into place, so it need only survive the other such copies
                 news &= set(written.values()) - ({x.name} & {written[index]})
