@@ -34,6 +34,7 @@ class Campaign:
             "rewritten": outcome.passes,
             "with dynamic shapes": case.is_dynamic,
             "with control flow": list(trial.program.graph_module.children()),
+            "with a result that lies as recorded, not as it ran": outcome.is_format_as_recorded,
             f"dialect {case.dialect}": True,
             f"target {case.target}": True,
             f"follow-up {case.follow_up}": outcome.followed_up,

@@ -43,6 +43,7 @@ class Trial:
 class Outcome:
     passes: set  # those that rewrote the program
     followed_up: bool
+    is_format_as_recorded: bool  # and not as a kernel gave it
 
 
 class Refused(Exception):
@@ -75,7 +76,8 @@ def check(trial, follow_up=True):
     slim = result.program
     assert _fingerprint(program) == before, "the caller's program changed, or gained a guard"
     slim.validate()
-    _same_behaviour(case, expected, slim, recorded=_recorded_outputs(program))
+    seen = _same_behaviour(case, expected, slim)
+    is_format_as_recorded = _same_memory(expected, seen, _recorded_outputs(program))
     _same_interface(program, slim)
     _true_metadata(program, slim)
     if not _writes_in_place(program):
@@ -88,7 +90,7 @@ def check(trial, follow_up=True):
         )
     slower = FOLLOW_UPS.get(case.follow_up) if follow_up else None
     followed_up = bool(slower and slower(case, expected, program, slim))
-    return Outcome({note.pass_name for note in result.report.changes}, followed_up)
+    return Outcome({note.pass_name for note in result.report.changes}, followed_up, is_format_as_recorded)
 
 
 def _graphs(program):
@@ -119,24 +121,28 @@ def _recorded_outputs(program):
     return [value_of(x) for spec, x in results if spec.kind is OutputKind.USER_OUTPUT]
 
 
-def _same_behaviour(case, expected, program, recorded=None):
-    """With the input's ``recorded`` outputs, memory is compared too."""
-    for call, before in zip(case.calls, expected, strict=True):
-        after = observe(program, case.inputs(call))
-        for index, (old, new, exact) in enumerate(
-            zip(before.outputs, after.outputs, case.exact, strict=True)
-        ):
+def _same_behaviour(case, expected, program):
+    seen = [observe(program, case.inputs(call)) for call in case.calls]
+    for call, before, after in zip(case.calls, expected, seen, strict=True):
+        outputs = zip(before.outputs, after.outputs, case.exact, strict=True)
+        for index, (old, new, exact) in enumerate(outputs):
             same_values(old, new, exact, f"output {index} of call {call}")
-            if recorded:
-                # Where a kernel contradicts export's record, the record is all that a compiler can go by.
-                is_true = strides.is_contiguous(recorded[index]) == old.is_contiguous()
-                kept = _formats(old) <= _formats(new) or (
-                    not is_true and strides.lies_like(new, recorded[index])
-                )
-                assert kept, f"output {index} lost its memory format"
-                assert _sharers(after, index) <= _sharers(before, index), f"output {index} is a new alias"
         for name, old in (before.inputs | before.state).items():
             same_values(old, (after.inputs | after.state).get(name, old), True, f"{name} after call {call}")
+    return seen
+
+
+def _same_memory(expected, seen, recorded):
+    """Where a kernel contradicts export's record, a compiler has only the record. True if that showed."""
+    showed = False
+    for before, after in zip(expected, seen, strict=True):
+        for index, (old, new, record) in enumerate(zip(before.outputs, after.outputs, recorded, strict=True)):
+            assert _sharers(after, index) <= _sharers(before, index), f"output {index} is a new alias"
+            if not _formats(old) <= _formats(new):
+                is_misrecorded = strides.is_contiguous(record) != old.is_contiguous()
+                assert is_misrecorded and strides.lies_like(new, record), f"output {index} lost its format"
+                showed = True
+    return showed
 
 
 def same_values(old, new, exact, what):

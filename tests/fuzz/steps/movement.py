@@ -55,7 +55,7 @@ def exchange_sizes(w):
         d for d, size in enumerate(shape) if size != shape[dim] and (size == 6 or not is_static(size))
     )
     shape[dim], shape[other] = shape[other], shape[dim]
-    w.let(f"{x}.reshape({shape})")
+    w.let(f"{x}.flatten().view({shape})")  # in one reshape, export would guard that they are equal
 
 
 @step(6, is_sequel=True)
