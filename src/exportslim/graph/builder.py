@@ -124,12 +124,12 @@ class Builder:
     # ---- movement; each returns its operand where there is nothing to do
 
     def reshape(self, x: Node, shape: Shape) -> Node:
-        if sizes.same_shape(shape_of(x), shape):
-            return x
-        shape = [sizes.simplified(size) for size in shape]
-        if sum(not isinstance(size, int) for size in shape) == 1 and not sizes.is_empty(shape):
-            shape = [size if isinstance(size, int) else -1 for size in shape]  # needs no size node
-        return self.call(aten.reshape.default, x, shape)
+        for step in sizes.reshape_steps(shape_of(x), shape):
+            step = [sizes.simplified(size) for size in step]
+            if sum(not isinstance(size, int) for size in step) == 1 and not sizes.is_empty(step):
+                step = [size if isinstance(size, int) else -1 for size in step]  # needs no size node
+            x = self.call(aten.reshape.default, x, step)
+        return x
 
     def permute(self, x: Node, order: Sequence[int]) -> Node:
         shape = shape_of(x)

@@ -67,6 +67,31 @@ def quotient(a: Size, b: Size) -> Size | None:
     return simplified(a // b)
 
 
+def reshape_steps(before: Shape, after: Shape) -> list[Shape]:
+    """The shapes to go through, so that torch can trace each step for every input.
+
+    Torch asks the example whether one size divides another. With an even ``n`` it takes ``[n, 6]`` to
+    ``[2, 3 * n]`` by halving ``n``, and records sizes that hold for no odd one. A flat tensor asks nothing.
+    """
+    if same_shape(before, after):
+        return []
+    is_plain = min(len(before), len(after)) <= 1 or is_static(*before) or is_empty(before)
+    return [after] if is_plain or _divides_alike(before, after) else [[product(before)], after]
+
+
+def _divides_alike(before: Shape, after: Shape) -> bool:
+    """Whether each new axis ends within the same old axis for every input."""
+    waiting, held = list(before), 1
+    for length in after:
+        while (rest := quotient(held, length)) is None:
+            is_too_short = quotient(length, held) is not None or at_most(held + 1, length)
+            if not waiting or not (is_too_short or is_static(held, length)):
+                return False
+            held *= waiting.pop(0)
+        held = rest
+    return True
+
+
 def hint(size: Size) -> int:
     if isinstance(size, int):
         return size

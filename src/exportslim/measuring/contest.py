@@ -49,7 +49,7 @@ class Contest:
 
     def __init__(self, program: ExportedProgram, threads: int):
         set_threads(threads)
-        _pay_for_imports()
+        pay_for_imports()
         self.program = program
         self.inputs: list[Any] = runtime_inputs(example_call(program).arguments.values())
         self.entries: dict[str, Entry] = {}
@@ -107,7 +107,7 @@ def _tried(build: Callable[[], Entry]) -> Entry:
 
 
 @functools.cache
-def _pay_for_imports() -> None:
+def pay_for_imports() -> None:
     """The first lowering in a process takes seconds longer, whoever's it is."""
     program = torch.export.export(torch.nn.ReLU(), (torch.ones(2),))
     lower_stock(program)

@@ -35,7 +35,7 @@ class Spelling:
         if self.expanded is not None and self.before_expand is not None:
             stops += [self.before_expand, self.expanded]
         reshapes = zip(stops[::2], [*stops[1::2], self.shape], strict=True)
-        return moves + (self.expanded is not None) + sum(not sizes.same_shape(*pair) for pair in reshapes)
+        return moves + (self.expanded is not None) + sum(len(sizes.reshape_steps(*pair)) for pair in reshapes)
 
     def build(self, builder: Builder, x: Node) -> Node:
         if list(self.order) != sorted(self.order):

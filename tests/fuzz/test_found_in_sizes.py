@@ -1,0 +1,29 @@
+"""Faults that random programs found around dynamic sizes."""
+
+import pytest
+import torch
+from torch.export import Dim
+
+from tests.kit import every_dialect, export, optimized, randn
+
+N, K = Dim("n", min=4, max=9), Dim("k", min=4, max=9)
+
+
+@every_dialect
+@pytest.mark.parametrize(
+    ("shape_of", "dynamic", "other"),
+    [
+        (lambda x: x.shape[::-1], {0: N, 1: K}, (5, 7)),
+        (lambda x: (6, -1), {0: N}, (5, 6)),
+        (lambda x: (2, -1), {0: N}, (7, 6)),
+    ],
+    ids=["two sizes are equal", "a size equals a number", "a size is even"],
+)
+def test_a_reshape_owes_nothing_to_what_holds_only_in_the_example(dialect, shape_of, dynamic, other):
+    def body(x):
+        return x.flatten().clone().view(shape_of(x)).softmax(1)
+
+    program = export(body, randn(6, 6), dialect=dialect, dynamic=[dynamic])
+    slim, x = optimized(program, by="no_ops").after, randn(*other)
+    for each in [slim] if dialect == "edge" else [slim, slim.run_decompositions()]:
+        torch.testing.assert_close(each.module()(x), body(x))
