@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from benchmarks.suites import flow, memory, models, npu, rewrites, scale
+from benchmarks.suites import cost, flow, memory, models, npu, rewrites, scale
 from benchmarks.suites.suite import Cells, Settings, Suite, failures
 from exportslim.cli.arguments import positive
 from exportslim.cli.screen import Screen, open_screen
@@ -25,6 +25,7 @@ _SUITES = {
     "rewrites": rewrites.REWRITES,
     "flow": flow.FLOW,
     "npu": npu.NPU,
+    "cost": cost.COST,
     "scale": scale.SCALE,
     "memory": memory.MEMORY,
 }

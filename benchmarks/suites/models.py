@@ -36,8 +36,6 @@ def _measure(build: Callable[[], Case], settings: Settings, *, with_onnx: bool =
     with_passes = settings.aside(partial(_lowered_with_passes, build))
     program = _exported(build)
     contest = Contest(program, settings.threads)
-    # Ours go first, so that cold caches and the other process count against them and not against stock.
-    _, optimize_seconds = timed(lambda: exportslim.optimize(program, "xnnpack"))
     lowered = contest.enter_ours()
     contest.enter_baseline(STOCK, lower_stock)
     checked = exportslim.verify(program, lowered)
@@ -52,9 +50,6 @@ def _measure(build: Callable[[], Case], settings: Settings, *, with_onnx: bool =
     def columns(what: str, read: Callable[[Entry], str]) -> dict[str, str]:
         return {f"{what}, {name}": column(name, read) for name in _LOWERINGS}
 
-    def against_stock(seconds: float) -> str:
-        return column(STOCK, lambda stock: f"{seconds / stock.lowering_seconds:.2f}")
-
     rivals = [_PASSES, *[_ONNX] * with_onnx, OURS]
     return {
         "speedup over stock": {
@@ -67,11 +62,7 @@ def _measure(build: Callable[[], Case], settings: Settings, *, with_onnx: bool =
             **columns("Planned", lambda entry: units.size(entry.planned_bytes)),
             **columns("File", lambda entry: units.size(len(entry.pte))),
         },
-        "lowering time": {
-            **columns("Lowering", lambda entry: units.duration(entry.lowering_seconds)),
-            "`lower` / stock": against_stock(contest.entries[OURS].lowering_seconds),
-            "`optimize` / stock": against_stock(optimize_seconds),
-        },
+        "lowering time": columns("Lowering", lambda entry: units.duration(entry.lowering_seconds)),
         **failures(contest.failures),
     }
 

@@ -39,3 +39,13 @@ def test_every_baseline_runs():
     assert "failures" not in cells
     speedups = [name for name, cell in cells["speedup over stock"].items() if isinstance(cell, Spread)]
     assert speedups == ["ExecuTorch's passes", "ONNX Runtime", "exportslim"]
+
+
+def test_the_optimizers_cost_is_given_against_stock():
+    for module in ("executorch", "transformers", "torchvision", "onnxruntime"):
+        pytest.importorskip(module)
+    from benchmarks.suites.cost import COST
+
+    cells = COST.measure(lambda: Case(nn.Linear(4, 4), (torch.randn(2, 4),)), Settings(1, 1))["CPU time"]
+    assert list(cells) == ["Stock lowering", "`optimize` / stock", "`lower` / stock", "Rounds"]
+    assert cells["Rounds"] == "1"
