@@ -29,7 +29,8 @@ from exportslim.passes.layout import propagate_layout
 from exportslim.passes.no_ops import remove_no_ops
 from exportslim.passes.repeats import regroup_repeats
 from exportslim.passes.requantization import drop_requantization, wrap_integer_movement
-from exportslim.passes.settling import Promise, Settling, promises_across_retracing, promises_of
+from exportslim.passes.settling import Settling
+from exportslim.passes.settling.results import Promise, promises_across_retracing, promises_of
 from exportslim.passes.slices import propagate_slices
 from exportslim.passes.softmax import shield_softmaxes
 from exportslim.passes.space_to_depth import fold_space_to_depth

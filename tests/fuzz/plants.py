@@ -110,8 +110,8 @@ PLANTS = {
         "graph.sizes.same",
         lambda real, a, b: sizes.hint(a) == sizes.hint(b),
     ),
-    "settling: results may alias": ("passes.settling._Sharing.of", lambda *_: frozenset()),
-    "settling: memory formats are not restored": ("passes.settling._same_format", lambda *_: True),
+    "settling: results may alias": ("passes.settling.sharing.Sharing.of", lambda *_: frozenset()),
+    "settling: memory formats are not restored": ("passes.settling.results._same_format", lambda *_: True),
     "settling: stale strides stay": ("passes.settling.Settling._run_again", lambda *_: None),
 }
 

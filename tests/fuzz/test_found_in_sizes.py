@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.export import Dim
 
+from tests.fuzz.vocabulary import fresh
 from tests.kit import every_dialect, export, optimized, randn
 
 N, K = Dim("n", min=4, max=9), Dim("k", min=4, max=9)
@@ -27,3 +28,12 @@ def test_a_reshape_owes_nothing_to_what_holds_only_in_the_example(dialect, shape
     slim, x = optimized(program, by="no_ops").after, randn(*other)
     for each in [slim] if dialect == "edge" else [slim, slim.run_decompositions()]:
         torch.testing.assert_close(each.module()(x), body(x))
+
+
+def test_a_permute_that_moves_to_the_end_leaves_its_size_dynamic():
+    def body(x):
+        return fresh((x.t() + 1).exp().t().relu().t())
+
+    program = export(body, randn(6, 6).t(), dynamic=[{0: N}])
+    slim, x = optimized(program).after.run_decompositions(), randn(6, 5).t()
+    torch.testing.assert_close(slim.module()(x), body(x))

@@ -112,6 +112,7 @@ def test_expression_of_is_sympy(fake):
 def test_example_of_is_none_for_a_size_that_depends_on_data(fake):
     (found,) = calls(export(torch.nonzero, randn(4)), "nonzero")
     assert (private.example_of(fake.shape[0]), private.example_of(value_of(found).shape[0])) == (5, None)
+    assert private.example_of(3 * value_of(found).shape[0], guess=4) == 12
 
 
 def test_copy_input_guards_keeps_a_loaded_programs_checks(program):

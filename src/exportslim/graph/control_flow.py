@@ -28,12 +28,16 @@ class Convention:
     operands: dict[Role, int]
     is_loop: bool = True
     has_test: bool = False  # the first body only says whether to go on
+    takes_overlap: bool = False  # torch retraces it even if two operands share memory
+    takes_repeats: bool = False  # or are one node
 
 
 CONVENTIONS = {
     "cond": Convention((1, 2), {Role.INVARIANT: 3}, is_loop=False),
-    "map_impl": Convention((0,), {Role.SLICED: 1, Role.INVARIANT: 2}),
-    "scan": Convention((0,), {Role.CARRY: 1, Role.SLICED: 2, Role.INVARIANT: 3}),
+    "map_impl": Convention((0,), {Role.SLICED: 1, Role.INVARIANT: 2}, takes_overlap=True),
+    "scan": Convention(
+        (0,), {Role.CARRY: 1, Role.SLICED: 2, Role.INVARIANT: 3}, takes_overlap=True, takes_repeats=True
+    ),
     "while_loop": Convention((0, 1), {Role.CARRY: 2, Role.INVARIANT: 3}, has_test=True),
 }
 

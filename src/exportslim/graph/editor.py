@@ -194,8 +194,10 @@ class Editor:
         owns_storage = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
         if not owns_storage:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
-        node = self.signature.add(tensor.detach(), exclusive)
-        node.meta.setdefault("val", self.blank(tensor, tensor.shape))
+        value = self.blank(tensor, tensor.shape)
+        # Being contiguous leaves the stride of an axis of length one open, and retracing reads it.
+        node = self.signature.add(tensor.detach().as_strided(value.shape, value.stride()), exclusive)
+        node.meta.setdefault("val", value)
         return self.hand_down(node, graph)
 
     def hand_down(self, node: Node, graph: Graph) -> Node:

@@ -76,13 +76,15 @@ def expression_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.
     return size.node.expr
 
 
-def example_of(size: torch.SymInt) -> int | None:
-    """The size's value at export, which a data-dependent size lacks."""
+def example_of(size: torch.SymInt, guess: int | None = None) -> int | None:
+    """The size's value at export. One that depends on data has none, unless its symbols take a guess."""
     node: Any = size.node
     if node.hint is not None:
         return node.hint
     # A size that two branches return starts out as data-dependent, and may turn out to be an input's.
     value = node.expr.xreplace(node.shape_env.backed_var_to_val)
+    if guess is not None and not value.is_number:
+        return max(int(value.xreplace(dict.fromkeys(value.free_symbols, sympy.Integer(guess)))), guess)
     return int(value) if value.is_number else None
 
 

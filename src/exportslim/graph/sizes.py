@@ -93,10 +93,7 @@ def _divides_alike(before: Shape, after: Shape) -> bool:
 
 
 def hint(size: Size) -> int:
-    if isinstance(size, int):
-        return size
-    example = private.example_of(size)
-    return _DATA_DEPENDENT_GUESS if example is None else int(example)
+    return size if isinstance(size, int) else int(private.example_of(size, _DATA_DEPENDENT_GUESS) or 0)
 
 
 def hinted_numel(shape: Shape) -> int:

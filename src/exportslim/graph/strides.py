@@ -11,6 +11,21 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
     return sorted(dims, key=lambda dim: -sizes.hint(tensor.stride(dim)))
 
 
+def order_of_all_axes(tensor: torch.Tensor) -> list[int]:
+    """Outermost first, with those of length one where their strides put them."""
+    shape = tensor.shape
+    return sorted(range(len(shape)), key=lambda d: (-sizes.hint(tensor.stride(d)), sizes.hint(shape[d]) <= 1))
+
+
+def is_laid_out_like(tensor: torch.Tensor, model: torch.Tensor) -> bool:
+    """Whether even the strides that lead to no other element agree, whatever the two tensors' sizes."""
+    found, fresh, step = list(map(sizes.hint, tensor.stride())), [0] * tensor.dim(), 1
+    for dim in reversed(order_of_all_axes(model)):
+        fresh[dim] = step
+        step *= max(sizes.hint(tensor.shape[dim]), 1)
+    return found == fresh or (lies_like(tensor, model) and found == list(map(sizes.hint, model.stride())))
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill their memory, with no gap and no repeat."""
     expected = 1

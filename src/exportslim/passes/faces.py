@@ -26,7 +26,8 @@ from exportslim.passes.duplicates import fuse_duplicates
 from exportslim.passes.joins import simplify_joins
 from exportslim.passes.layout import propagate_layout
 from exportslim.passes.no_ops import remove_no_ops
-from exportslim.passes.settling import Settling, promises_of
+from exportslim.passes.settling import Settling
+from exportslim.passes.settling.results import promises_of
 from exportslim.passes.slices import propagate_slices
 from exportslim.targets import GENERIC, Target, get_target
 
