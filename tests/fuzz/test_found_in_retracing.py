@@ -58,3 +58,10 @@ def test_a_folded_constant_has_the_strides_that_its_node_records():
         return flow.cond(x.sum() > 0, add, lambda x, w: (x + 1,), (x, m.w))
 
     decomposes(Model(body, w=weight(2, 1, 3)), randn(1, 2, 3))
+
+
+def test_two_carries_with_no_elements_stay_apart():
+    def body(x, rows):
+        return flow.scan(lambda a, b, row: (a + row, b * row), [fresh(fresh(x)), fresh(x)], [rows], ())
+
+    decomposes(body, randn(2, 0), randn(3, 2, 0))

@@ -11,7 +11,7 @@ from exportslim.analysis import effects
 from exportslim.analysis.pins import pin_of
 from exportslim.graph import sizes, strides
 from exportslim.graph.control_flow import Flow, Operand, Role
-from exportslim.graph.nodes import Use, is_tensor, operands_of, output_node, returned, shape_of, value_of
+from exportslim.graph.nodes import Use, is_tensor, operands_of, output_node, returned, value_of
 from exportslim.passes.context import Context
 from exportslim.passes.settling.copies import OWN_MEMORY, SAME_STRIDES, copy, copy_exactly
 from exportslim.passes.settling.sharing import Sharing
@@ -27,11 +27,11 @@ class Borders:
         # A body should not return what it was given, but one that did may go on doing so.
         self.tolerated: set[Node] = set()
         for body in list(self.editor.modules())[1:]:
-            shared = Sharing(self.editor)
+            shared = Sharing(self.editor, counts_empties=True)
             self.tolerated.update(x for i, x in enumerate(returned(body.graph)) if shared.add(i, x))
 
     def settle_operands(self, flow: Flow) -> None:
-        shared, met, convention = Sharing(self.editor), set[Node](), flow.convention
+        shared, met, convention = Sharing(self.editor, counts_empties=True), set[Node](), flow.convention
         for index, operand in sorted(enumerate(flow.operands), key=lambda pair: pair[1].role is Role.CARRY):
             if not is_tensor(x := operand.use.value):
                 continue
@@ -61,7 +61,7 @@ class Borders:
                 self.editor.set_value(placeholder, value)
 
     def settle_results(self, flow: Flow, body: GraphModule) -> None:
-        shared = Sharing(self.editor)
+        shared = Sharing(self.editor, counts_empties=True)
         for use, x in list(operands_of(output_node(body.graph))):
             index = use.slot[1] or 0
             expected = None
@@ -69,8 +69,7 @@ class Borders:
                 expected = value_of(flow.operands[index].inside[0])
             elif not flow.convention.is_loop:
                 expected = value_of(flow.call)[index]
-            is_empty_view = sizes.is_empty(shape_of(x)) and effects.may_alias(x)
-            if x not in self.tolerated and (shared.of(x) or is_empty_view or x.op != "call_function"):
+            if x not in self.tolerated and (shared.of(x) or x.op != "call_function"):
                 self._copy(use, expected, OWN_MEMORY)
             elif expected is not None and not _may_leave(flow, value_of(x), expected):
                 self._copy(use, expected, SAME_STRIDES)

@@ -13,12 +13,17 @@ from exportslim.graph.nodes import is_tensor, shape_of
 class Sharing:
     """What each tensor shares memory with, as they are met in order: inputs by name, others by label."""
 
-    def __init__(self, editor: Editor):
-        self.editor = editor
+    def __init__(self, editor: Editor, counts_empties: bool = False):
+        """No caller can tell that a tensor with no elements is shared, but torch's checks can."""
+        self.editor, self.counts_empties = editor, counts_empties
         self.holders: dict[Node, set[Hashable]] = {}
 
     def of(self, x: object) -> frozenset[Hashable]:
-        if not isinstance(x, Node) or not is_tensor(x) or sizes.is_empty(shape_of(x)):
+        if (
+            not isinstance(x, Node)
+            or not is_tensor(x)
+            or (sizes.is_empty(shape_of(x)) and not self.counts_empties)
+        ):
             return frozenset()
         found = owners(self.editor, x)
         inputs = {owner.name for owner in found if owner.op in ("placeholder", "get_attr")}
