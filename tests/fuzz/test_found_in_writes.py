@@ -62,3 +62,13 @@ def test_a_view_of_an_inputs_new_value_does_not_become_the_input():
     rewrite = optimized(body, randn(2, 3), dialect="core")
     for program in (rewrite.before, rewrite.after):
         assert program.module()(x := randn(2, 3)).data_ptr() != x.data_ptr()
+
+
+def test_the_copy_of_an_input_that_is_both_stored_and_returned_has_a_source():
+    def body(m, x):
+        m.state.copy_(x)
+        return x, x.clone().clone().exp()
+
+    rewrite = optimized(Model(body, state=randn(3)), randn(3))
+    assert rewrite.count("clone") == 1
+    assert not nodes_without_provenance(rewrite.after)

@@ -14,7 +14,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from exportslim.analysis import effects
-from exportslim.analysis.aliases import Storages
+from exportslim.analysis.aliases import Storages, viewed_by
 from exportslim.graph import private, strides
 from exportslim.graph.builder import Builder, provenance_of
 from exportslim.graph.dialect import Dialect
@@ -50,9 +50,11 @@ def retraced(editor: Editor, program: ExportedProgram) -> ExportedProgram | None
 
 def mend_retraced(before: Editor, after: Editor) -> None:
     """Torch drops the copy into a buffer but not its readers' strides, and gives replayed views no source."""
+    writes = {x.name: node for node in before.module.graph.nodes for x in viewed_by(effects.written_by(node))}
     for spec, result in zip(after.output_specs, returned(after.module.graph), strict=True):
-        if after.written_input(spec):
+        if name := after.written_input(spec):
             after.stale.update(result.users)
+            after.stands_for[result] = writes.get(name, result)
     for old, view in zip(_user_outputs(before), _user_outputs(after), strict=True):
         while isinstance(view, Node) and operator_of(view) and not view.meta.get("nn_module_stack"):
             view.meta |= provenance_of(old)
