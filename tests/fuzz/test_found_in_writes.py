@@ -72,3 +72,10 @@ def test_the_copy_of_an_input_that_is_both_stored_and_returned_has_a_source():
     rewrite = optimized(Model(body, state=randn(3)), randn(3))
     assert rewrite.count("clone") == 1
     assert not nodes_without_provenance(rewrite.after)
+
+
+def test_a_written_buffer_with_no_elements_is_returned_without_a_copy():
+    def body(m, x):
+        return x.clone().exp(), m.state[:, ::3].relu_()
+
+    assert optimized(Model(body, state=randn(8, 0)), randn(3)).count("clone") == 0

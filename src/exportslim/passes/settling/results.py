@@ -78,7 +78,10 @@ def _written_inputs(editor: Editor) -> dict[Any, str]:
 
 def _returned_as(index: int, results: Sequence[object], written: dict[Any, str]) -> set[Hashable]:
     """An input's new value reaches the caller as that input, though a view of that value does not."""
-    return {name for i, name in written.items() if results[i] is results[index] and index not in written}
+    x: Any = results[index]
+    if index in written or not is_tensor(x) or sizes.is_empty(shape_of(x)):
+        return set()
+    return {name for i, name in written.items() if results[i] is x}
 
 
 def _resembles_its_base(editor: Editor, x: object) -> bool:
