@@ -56,7 +56,17 @@ def _within_limits(trials, options):
 
 
 def _hunt(options):
-    campaign, faults = Campaign(options.seed, options.follow_up), 0
+    campaign = Campaign(options.seed, options.follow_up)
+    try:
+        return _check_all(campaign, options)
+    finally:  # Ctrl-C or a crash of the generator must not lose an hour's counts
+        rewrites = [(f"rewritten by {name}", campaign.passes[name]) for name in PASS_NAMES]
+        for what, count in [*sorted(campaign.kinds.items()), *rewrites]:
+            print(f"{count:7}  {what}")
+
+
+def _check_all(campaign, options):
+    faults = 0
     for number, (seed, text, trial) in _within_limits(campaign.trials(), options):
         try:
             campaign.check(trial)
@@ -70,9 +80,7 @@ def _hunt(options):
         if number % _PROGRESS_EVERY == 0:
             print(f"{number} programs, {faults} faults, at seed {seed}", flush=True)
             gc.freeze()  # torch's caches only grow, and scanning them again is most of a collection
-    rewrites = [(f"rewritten by {name}", campaign.passes[name]) for name in PASS_NAMES]
-    for what, count in [("faults", faults), *sorted(campaign.kinds.items()), *rewrites]:
-        print(f"{count:7}  {what}")
+    print(f"{faults:7}  faults")
     return bool(faults)
 
 

@@ -22,15 +22,8 @@ from tests.fuzz.on_runtime import check_on_runtime
 from tests.fuzz.running import HAS_EXECUTORCH, Case, observe
 
 # What torch raises for a program that it cannot export, decompose, save or run.
-TORCH_ERRORS = (
-    RuntimeError,
-    AssertionError,
-    ValueError,
-    LookupError,
-    TypeError,
-    SyntaxError,
-    SpecViolationError,
-)
+TORCH_ERRORS = (RuntimeError, AssertionError, ValueError, LookupError, TypeError, SpecViolationError)
+TORCH_ERRORS += (SyntaxError, NameError)  # in the code that it generates
 _TOLERANCE = 2e-3  # rounded values are at most 64, and a wrong element is off by about a quarter
 
 
