@@ -14,8 +14,7 @@ from exportslim.measuring.contest import STOCK, pay_for_imports
 from exportslim.measuring.timing import Spread, speedup, timed
 from exportslim.report import units
 
-# A long lowering evens out its own noise, and a short one needs more rounds.
-_ENOUGH_SECONDS, _MOST_ROUNDS = 12, 3
+_MOST_ROUNDS = 3  # of two lowerings each
 _OURS = {"`optimize`": partial(exportslim.optimize, target="xnnpack"), "`lower`": exportslim.lower}
 
 
@@ -29,8 +28,6 @@ def _measure(build: Callable[[], Case], settings: Settings) -> Cells:
         for name in reversed(steps) if round_ % 2 else steps:
             gc.collect()
             seconds[name].append(timed(partial(steps[name], program))[1])
-        if sum(seconds[STOCK]) >= _ENOUGH_SECONDS:
-            break
     cells = {"Stock lowering": units.duration(Spread.of(seconds[STOCK]).median)}
     cells |= {f"{name} / stock": f"{speedup(seconds[name], seconds[STOCK]).median:.2f}" for name in _OURS}
     return {"CPU time": {**cells, "Rounds": str(len(seconds[STOCK]))}}

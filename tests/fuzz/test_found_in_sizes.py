@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.export import Dim
 
-from tests.fuzz.vocabulary import fresh
-from tests.kit import every_dialect, export, optimized, randn
+from tests.kit import checked, every_dialect, export, optimized, randn
 
 N, K = Dim("n", min=4, max=9), Dim("k", min=4, max=9)
 
@@ -31,9 +30,9 @@ def test_a_reshape_owes_nothing_to_what_holds_only_in_the_example(dialect, shape
 
 
 def test_a_permute_that_moves_to_the_end_leaves_its_size_dynamic():
-    def body(x):
-        return fresh((x.t() + 1).exp().t().relu().t())
+    def body(x, y):
+        return x.t().slice_scatter(y.t(), 0, 1, None, 2)
 
-    program = export(body, randn(6, 6).t(), dynamic=[{0: N}])
-    slim, x = optimized(program).after.run_decompositions(), randn(6, 5).t()
-    torch.testing.assert_close(slim.module()(x), body(x))
+    program = export(body, randn(6, 6), randn(6, 3), dynamic=[{0: N}, {0: N}])
+    slim, others = checked(program).after.run_decompositions(), (randn(5, 6), randn(5, 3))
+    torch.testing.assert_close(slim.module()(*others), body(*others))

@@ -79,3 +79,12 @@ def test_a_written_buffer_with_no_elements_is_returned_without_a_copy():
         return x.clone().exp(), m.state[:, ::3].relu_()
 
     assert optimized(Model(body, state=randn(8, 0)), randn(3)).count("clone") == 0
+
+
+def test_a_write_becomes_a_value_once_the_dead_code_that_hindered_it_is_gone():
+    def body(x):
+        x[None]
+        return x.permute(0, 1, 2).clamp_(-1, 1).clone()
+
+    rewrite = optimized(body, randn(12, 4, 4).mT, dynamic=[{0: 2 * Dim("n", min=4, max=9)}])
+    assert not rewrite.count("clamp_")

@@ -86,6 +86,8 @@ def pin_graph(editor: Editor, graph: Graph, trusted: frozenset[object]) -> None:
             pin(node, "it works on a channels-last tensor", replaceable=True)
         if _reads_memory(node):
             _pin_views_under(node)
+    if editor.caller(graph) is None:
+        _pin_turned_inputs(editor, graph)
 
 
 def is_checked_metadata(node: Node) -> bool:
@@ -102,6 +104,23 @@ def is_plain_as_strided(node: Node) -> bool:
         sizes.is_one(size) or sizes.same(a, b)
         for size, a, b in zip(before.shape, before.stride(), wanted, strict=True)
     )
+
+
+def _pin_turned_inputs(editor: Editor, graph: Graph) -> None:
+    """The runtime takes an input as its example lay, and most kernels misread an unusual order of axes."""
+    turned: set[Node] = set()
+    for node in graph.nodes:
+        is_reached = node.op != "output" and not turned.isdisjoint(node.all_input_nodes)
+        if is_reached:
+            pin(node, "it works on an input whose axes lie in another order", replaceable=True)
+        is_given = node.op == "placeholder" and editor.constant(node) is None
+        if (is_reached or is_given) and any(map(_is_turned, tensors_of(node))):
+            turned.add(node)
+
+
+def _is_turned(tensor: torch.Tensor) -> bool:
+    order = strides.memory_order(tensor)
+    return order != sorted(order) and strides.is_dense(tensor) and not sizes.is_empty(tensor.shape)
 
 
 def _is_computed(node: Node) -> bool:

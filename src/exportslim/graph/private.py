@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, disable_fake_tensor_cache
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, _ShapeEnvGuardError
 
@@ -61,7 +61,10 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
 def functionalized(program: ExportedProgram, mode: FakeTensorMode) -> ExportedProgram | None:
     """None where torch would have to narrow a dynamic size, which it would do in the caller's program too."""
     try:
-        with mode.shape_env.error_on_new_guards() if mode.shape_env else contextlib.nullcontext():
+        with contextlib.ExitStack() as watch:
+            if mode.shape_env and mode.shape_env.var_to_range:
+                watch.enter_context(mode.shape_env.error_on_new_guards())
+                watch.enter_context(disable_fake_tensor_cache(mode))  # a cached call would ask for no guard
             return program.run_decompositions({})
     except _ShapeEnvGuardError:
         return None

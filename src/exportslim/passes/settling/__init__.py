@@ -52,7 +52,7 @@ class Settling:
         keep_promises(self.context, self.promises)
         for node in self.editor.nodes():
             # Such a pin may have outlived its cause, which only a fresh analysis can tell.
-            if (pinned := pin_of(node)) and (pinned.replaceable or flow_of(node)):
+            if (pinned := pin_of(node)) and (pinned.replaceable or flow_of(node) or effects.written_by(node)):
                 self.context.left_work = True
             unpin(node)
 
