@@ -11,7 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from exportslim.backends.arm.vela import Estimate, output_logged, read_estimate
 from exportslim.graph.editor import Editor
-from exportslim.lowering.facts import delegates_of
+from exportslim.lowering.diagnostics.facts import delegates_of
 
 
 def quantize(program: ExportedProgram, target: str) -> ExportedProgram:

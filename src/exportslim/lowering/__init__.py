@@ -13,7 +13,7 @@ from exportslim.lowering.lowered import Lowered
 if TYPE_CHECKING:
     from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig
 
-    from exportslim.lowering.operator_list import OperatorList
+    from exportslim.lowering.kernels.operator_list import OperatorList
     from exportslim.lowering.request import Partitioners, Programs
 
 __all__ = ["Lowered", "lower"]

@@ -16,7 +16,7 @@ from exportslim.backends.target import Target
 from exportslim.errors import InputError
 from exportslim.lowering import private
 from exportslim.lowering.kernels import Kernels
-from exportslim.lowering.operator_list import OperatorList, read_operator_list
+from exportslim.lowering.kernels.operator_list import OperatorList, read_operator_list
 from exportslim.ops.qdq import is_quantized
 from exportslim.runtime import get_runtime
 

@@ -17,12 +17,17 @@ from exportslim.errors import InputError
 from exportslim.graph.dialect import Dialect
 from exportslim.graph.nodes import operator_of
 from exportslim.lowering.attention import bound_attention
-from exportslim.lowering.conversions import with_conversions_decomposed
-from exportslim.lowering.decomposition import decomposed, fit_for_to_edge, functional, misleads_to_edge
-from exportslim.lowering.legalizer import Legalizer
-from exportslim.lowering.partitioning import GuardedPartitioner, read_past_copies, takes_control_flow
+from exportslim.lowering.delegate.partitioning import GuardedPartitioner, read_past_copies, takes_control_flow
+from exportslim.lowering.legalize.conversions import with_conversions_decomposed
+from exportslim.lowering.legalize.decomposition import (
+    decomposed,
+    fit_for_to_edge,
+    functional,
+    misleads_to_edge,
+)
+from exportslim.lowering.legalize.legalizer import Legalizer
 from exportslim.lowering.request import Request
-from exportslim.lowering.state import with_passed_on_state_copied
+from exportslim.lowering.state.first_values import with_passed_on_state_copied
 from exportslim.pipeline import schedule_for
 from exportslim.report import Report, make_report
 

@@ -14,23 +14,24 @@ from exportslim.driver.manager import PassManager
 from exportslim.graph import sizes
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import tensors_of
-from exportslim.lowering import diagnostics, facts, private
-from exportslim.lowering.decomposition import legalized_leftovers, with_loops, with_wrappers_inlined
-from exportslim.lowering.edge import to_edge_and_delegate
-from exportslim.lowering.emission import emit
-from exportslim.lowering.external import with_chosen_weights_tagged, with_tagged_weights_chosen
-from exportslim.lowering.failures import explained
+from exportslim.lowering import diagnostics, private
+from exportslim.lowering.diagnostics import facts
+from exportslim.lowering.diagnostics.failures import explained
+from exportslim.lowering.executorch.edge import to_edge_and_delegate
+from exportslim.lowering.executorch.emission import emit
 from exportslim.lowering.flow.outlining import Piece, outline, with_control_flow_exposed
 from exportslim.lowering.flow.stitching import stitch
 from exportslim.lowering.kernels import kernels_in
-from exportslim.lowering.legalization.recurrent import RECURRENT_LAYERS
+from exportslim.lowering.legalize.decomposition import legalized_leftovers, with_loops, with_wrappers_inlined
+from exportslim.lowering.legalize.lookups import with_quantized_lookups, with_subclasses_unwrapped
+from exportslim.lowering.legalize.rules.recurrent import RECURRENT_LAYERS
+from exportslim.lowering.legalize.scales import with_wide_scales
 from exportslim.lowering.lowered import Lowered
-from exportslim.lowering.quantized import with_quantized_lookups, with_subclasses_unwrapped
+from exportslim.lowering.prepare.external import with_chosen_weights_tagged, with_tagged_weights_chosen
 from exportslim.lowering.request import Request
 from exportslim.lowering.routes import Plan, Route, Shared, route_for
-from exportslim.lowering.scales import with_wide_scales
-from exportslim.lowering.sharing import with_state_in_buffers
-from exportslim.lowering.storage import (
+from exportslim.lowering.state.sharing import with_state_in_buffers
+from exportslim.lowering.state.storage import (
     is_state_hidden,
     with_state_in_rows,
     with_state_permuted,

@@ -8,10 +8,10 @@ from torch.fx import Node
 from exportslim.graph.builder import Builder
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import arguments, name_of, rank_of, results_of, source_of
-from exportslim.lowering.decomposition import with_wrappers_inlined
 from exportslim.lowering.kernels import Kernels
-from exportslim.lowering.legalizer import Legalizer, loop_rule_of
-from exportslim.lowering.quantized import with_subclasses_unwrapped
+from exportslim.lowering.legalize.decomposition import with_wrappers_inlined
+from exportslim.lowering.legalize.legalizer import Legalizer, loop_rule_of
+from exportslim.lowering.legalize.lookups import with_subclasses_unwrapped
 from exportslim.quantization.layers import Site, site_of
 
 _BATCH_NORMS = frozenset({"batch_norm", "native_batch_norm", "_native_batch_norm_legit_no_training"})

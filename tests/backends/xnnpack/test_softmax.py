@@ -24,7 +24,7 @@ def test_a_softmax_after_a_convolution_normalizes_its_own_axis(between):
 
 
 def test_an_optimized_program_is_right_under_stock_lowering():
-    from exportslim.lowering.stock import lower_stock
+    from exportslim.lowering.executorch.stock import lower_stock
     from exportslim.runtime import LoadedMethod
 
     model = Model(lambda m, x: m.conv(x).softmax(1).permute(0, 2, 3, 1), conv=nn.Conv2d(2, 6, 1))

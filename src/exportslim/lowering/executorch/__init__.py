@@ -1,0 +1,1 @@
+"""ExecuTorch's own steps from the edge dialect to a file, with our hooks and patches."""

@@ -1,0 +1,109 @@
+"""Which calls a runtime can run: the operators that it links, and the limits of their kernels."""
+
+import functools
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from executorch.exir.dialects._ops import ops as exir_ops
+from executorch.exir.passes.executorch_prim_ops_registry import is_sym_op
+from executorch.exir.schema import ExecutionPlan
+from torch.fx import Node
+
+from exportslim.graph import private
+from exportslim.graph.nodes import name_of, operator_of, tensors_of
+from exportslim.lowering.flow.while_loops import exit_unless
+from exportslim.lowering.kernels.limits import limits_on
+from exportslim.lowering.kernels.operator_list import DEFAULT
+from exportslim.runtime import get_runtime
+
+aten = torch.ops.aten
+
+# Every build has these, whatever it selects.
+_BUILT_IN = ("executorch_prim::", "aten::sym_", "aten::_local_scalar_dense")
+# What ``to_edge`` puts in an operator's place.
+_EMITTED_AS = {
+    "aten::clone": "dim_order_ops::_clone_dim_order.out",
+    "aten::_to_copy": "dim_order_ops::_to_dim_order_copy.out",
+    "aten::empty.memory_format": "dim_order_ops::_empty_dim_order.out",
+    "aten::empty_like": "dim_order_ops::_empty_dim_order.out",
+}
+_VIEWS = ("aten::reshape", "aten::view", "aten::view_copy")
+_TAKE_COMPLEX = frozenset({"view_as_real", "_fft_r2c", "_fft_c2r", "view", "reshape", "select"})
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The operators of one build of the runtime, by the names that ExecuTorch's selective build takes."""
+
+    listed: frozenset[str] = frozenset({DEFAULT})
+
+    def lists(self, name: str) -> bool:
+        """Whether the user named the operator, or all of its namespace."""
+        return name in self.listed or f"{name.partition('::')[0]}::*" in self.listed
+
+    def has(self, name: str) -> bool:
+        is_default = DEFAULT in self.listed and name in get_runtime().operator_registry.operator_names
+        return is_default or self.lists(name) or name.startswith(_BUILT_IN)
+
+    def links(self, node: Node) -> bool:
+        """Whether the call needs no kernel, or the runtime has one for its operator."""
+        return not needs_kernel(node) or ((name := kernel_name(node.target)) is not None and self.has(name))
+
+    def problem(self, node: Node) -> str | None:
+        """Return why the runtime cannot run a call, or None if it can."""
+        if not needs_kernel(node):
+            return None
+        if (name := kernel_name(node.target)) is None:
+            return "It has no out variant, and ExecuTorch needs one"
+        if not self.has(name):
+            return f"The runtime has no kernel for {name}"
+        if is_complex(node) and name_of(node) not in _TAKE_COMPLEX and name.startswith("aten::"):
+            return f"The kernel {name} takes no complex numbers"
+        in_force = (each for each in limits_on(node) if not each.lifted_in or _release() < each.lifted_in)
+        return next((f"The kernel {name} {limit.reason}" for limit in in_force), None)
+
+
+def needs_kernel(node: Node) -> bool:
+    """False for arithmetic on sizes, for assertions, which ExecuTorch drops, and for non-operators."""
+    operator = operator_of(node)
+    return bool(operator and tensors_of(node)) and not is_sym_op(operator) and operator is not exit_unless
+
+
+def is_complex(node: Node) -> bool:
+    return any(tensor.is_complex() for each in (node, *node.all_input_nodes) for tensor in tensors_of(each))
+
+
+@functools.cache
+def kernel_name(target: Any) -> str | None:
+    """Return the name of the kernel that a call is emitted as, or None if it cannot be emitted."""
+    operator: Any = private.aten_operator(target)
+    if operator.name() in _VIEWS:
+        return "executorch_prim::et_view.default"  # unless it is returned, it needs no kernel
+    if operator.name() == "exportslim::window":
+        return "aten::narrow_copy.out"
+    if operator is target and operator.name() in _EMITTED_AS:
+        return _EMITTED_AS[operator.name()]
+    schema = private.schema_of(operator)
+    namespace, name = schema.name.split("::")
+    if schema.is_mutable and name.endswith("_"):
+        return operator.name()
+    overload = schema.overload_name or "default"
+    if operator.is_view and hasattr(getattr(aten, f"{name}_copy", None), overload):
+        name += "_copy"
+    try:
+        return getattr(getattr(getattr(exir_ops.edge, namespace), name), overload).to_out_variant().name()
+    except (RuntimeError, AssertionError):  # ExecuTorch's two ways to say that it finds none
+        return None
+
+
+def kernels_in(plan: ExecutionPlan) -> list[str]:
+    """Return the operators that an emitted method calls, but for those that every build has."""
+    names = {f"{operator.name}.{operator.overload}".rstrip(".") for operator in plan.operators}
+    return sorted(name for name in names if not name.startswith(_BUILT_IN))
+
+
+@functools.cache
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, version("executorch").split(".")[:2]))

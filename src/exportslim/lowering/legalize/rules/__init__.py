@@ -1,0 +1,25 @@
+"""Rules that rewrite a call which the runtime cannot run, or runs slowly, into calls that it runs well.
+
+Each file holds one family and registers it on import. ``legalize/legalizer.py`` applies them.
+"""
+
+from exportslim.lowering.legalize.rules import (  # noqa: F401
+    bessel,
+    complex_numbers,
+    detection,
+    fourier,
+    matrices,
+    movement,
+    orthogonal_polynomials,
+    pooling,
+    random_numbers,
+    recurrent,
+    resampling,
+    scans,
+    scattering,
+    singular_values,
+    sorting,
+    special,
+    speed,
+    volumes,
+)

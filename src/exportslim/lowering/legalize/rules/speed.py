@@ -1,0 +1,113 @@
+"""Calls that have a kernel, but a far faster form on other kernels. ``docs/kernels.md`` has the timings."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from exportslim.graph import sizes
+from exportslim.lowering.legalize.rules.registry import legalizes
+from exportslim.lowering.legalize.rules.tensors import along, padded, part, per_axis, spread
+
+aten = torch.ops.aten
+
+_FEWEST_PRODUCTS = 1 << 15  # below this, the convolution's own kernel takes less than the copies
+_FEWEST_GATHERED = 1 << 10
+_MOST_SLICES, _MOST_UNFOLDED_BYTES = 64, 64 << 20
+
+
+@legalizes(aten.flip.default, preferred=True)
+def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+    for dim in dims if x.dim() else ():
+        x = x.index_select(dim, torch.arange(x.shape[dim] - 1, -1, -1))
+    return x.clone()
+
+
+@legalizes(aten.index.Tensor, preferred=True)
+def index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+    """Merge the indexed axes and their indices, since the kernel is fast for one vector only."""
+    given = {dim: each for dim, each in enumerate(indices) if each is not None}
+    are_positions = all(each.dtype in (torch.int32, torch.int64) for each in given.values())
+    if not are_positions or [each.dim() for each in given.values()] in ([], [1]) or sizes.is_empty(x.shape):
+        return NotImplemented
+    dims, place = list(given), None
+    for dim, each in given.items():
+        from_start = each.long() + (each < 0).long() * x.shape[dim]
+        place = from_start if place is None else place * x.shape[dim] + from_start
+    assert place is not None
+    first = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0  # indices that are apart go to the front
+    merged = x.movedim(dims, list(range(first, first + len(dims)))).flatten(first, first + len(dims) - 1)
+    taken = merged.index_select(first, place.flatten())
+    return taken.reshape([*merged.shape[:first], *place.shape, *merged.shape[first + 1 :]])
+
+
+@legalizes(aten.gather.default, preferred=True)
+def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+    """By positions in the flattened tensor, since the kernel works out every element's coordinates."""
+    if not sizes.is_static(*x.shape, *index.shape) or index.numel() < _FEWEST_GATHERED:
+        return NotImplemented
+    dim, strides = dim % index.dim(), [math.prod(x.shape[axis + 1 :]) for axis in range(index.dim())]
+    start = sum(
+        along(torch.arange(extent) * stride, axis, index.dim())
+        for axis, (extent, stride) in enumerate(zip(index.shape, strides, strict=True))
+        if axis != dim
+    )
+    return x.flatten().index_select(0, (index.long() * strides[dim] + start).flatten()).view(index.shape)
+
+
+@legalizes(aten.addmm.default, preferred=True)
+def addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    """Only ``mm`` has an optimized kernel. In half precision the extra rounding would show."""
+    if a.dtype not in (torch.float32, torch.float64) or beta == 0:
+        return NotImplemented
+    product = a @ b if alpha == 1 else a @ b * alpha
+    return product + (x if beta == 1 else x * beta)
+
+
+def _taps_as_channels(x: Tensor, dim: int, taps: int, stride: int, dilation: int) -> Tensor:
+    """Return each channel once for each tap of a window that slides along an axis."""
+    reach = dilation * (taps - 1)
+    shifted = [part(x, dim, at, at - reach or None, stride) for at in range(0, reach + 1, dilation)]
+    return torch.stack(shifted, 2).flatten(1, 2)
+
+
+@legalizes(aten.im2col.default)
+def im2col(x: Tensor, *window: Sequence[int]) -> Any:
+    """Torch's own decomposition reads every element by its index."""
+    kernel, *steps = (per_axis(each, 2) for each in window)
+    if sum(kernel) > _MOST_SLICES:
+        return NotImplemented
+    images = x if x.dim() == 4 else x[None]
+    for dim, taps, dilation, padding, stride in zip((2, 3), kernel, *steps, strict=True):
+        images = _taps_as_channels(padded(images, dim, padding, padding), dim, taps, stride, dilation)
+    return images.flatten(2) if x.dim() == 4 else images.flatten(2)[0]
+
+
+def convolution_as_product(x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Any:
+    """Return a convolution as im2col, by one slice for each tap of each axis, and a matrix product."""
+    *steps, transposed, extra, groups = window
+    rank, kernel = x.dim() - 2, weight.shape[2:]
+    if not (sizes.is_static(*weight.shape) and sum(kernel) <= _MOST_SLICES and x.is_floating_point()):
+        return NotImplemented
+    result = aten.convolution.default(x, weight, bias, *window)
+    positions = sizes.hinted_numel([result.shape[0], *result.shape[2:]])
+    unfolded_bytes = positions * sizes.hint(x.shape[1]) * math.prod(kernel) * x.element_size()
+    if positions * weight.numel() < _FEWEST_PRODUCTS or unfolded_bytes > _MOST_UNFOLDED_BYTES:
+        return NotImplemented
+    if transposed:  # it is a convolution of the spread input with the reversed filter
+        weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+        weight = weight.flip(list(range(2, 2 + rank)))
+    axes = zip(range(2, 2 + rank), kernel, *(per_axis(each, rank) for each in (*steps, extra)), strict=True)
+    for dim, taps, stride, padding, dilation, more in axes:
+        if transposed:
+            margin = dilation * (taps - 1) - padding
+            x = _taps_as_channels(
+                padded(spread(x, dim, stride), dim, margin, margin + more), dim, taps, 1, dilation
+            )
+        else:
+            x = _taps_as_channels(padded(x, dim, padding, padding), dim, taps, stride, dilation)
+    filters = weight.reshape(groups, result.shape[1] // groups, -1)
+    product = (filters @ x.flatten(2).unflatten(1, (groups, -1))).reshape(result.shape)
+    return product if bias is None else product + along(bias, 1, result.dim())

@@ -1,0 +1,1 @@
+"""Bringing an exported program into the form that the other stages expect."""
