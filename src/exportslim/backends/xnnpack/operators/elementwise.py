@@ -46,9 +46,12 @@ def exp(g: Emitter, node: Node) -> Value:
 
 @declares("log")
 def log(g: Emitter, node: Node) -> Value:
-    """XNNPACK's logarithm overflows near the largest float."""
+    """XNNPACK's logarithm overflows near the largest float, and may make a number of NaN or infinity."""
     low, high = _factors(g, g.convert(g.read(source_of(node)), torch.float32))
-    return g.convert(g.binary("Add", g.unary("Log", low), g.unary("Log", high)), dtype_of(node))
+    finite = g.clamp(high, 1, _HUGE)
+    excess = g.binary("Subtract", high, finite)  # zero, unless ``high`` is NaN or infinite
+    total = g.binary("Add", g.unary("Log", low), g.unary("Log", finite))
+    return g.convert(g.binary("Add", total, excess), dtype_of(node))
 
 
 @declares("sqrt", "rsqrt")
