@@ -21,3 +21,13 @@ def pytest_sessionfinish():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cpu", action="append", default=[], help="a processor of tests/phone to run files on")
+
+
+@pytest.fixture
+def cpus(request):
+    """The emulated processors that ``--cpu`` names. With none, files run on this machine alone."""
+    return request.config.getoption("--cpu")
