@@ -1,31 +1,90 @@
-"""Writing a file so that a failure, or Ctrl-C, leaves the old one as it was."""
+"""Writing a file so that a failure or a signal leaves the old one as it was."""
 
 import contextlib
+import functools
 import os
 import secrets
+import shutil
+import signal
+import stat
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from exportslim.errors import InputError
 
+_TERMINATIONS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+
 
 @contextlib.contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of ``path`` once the block has ended without an error."""
-    destination = Path(os.path.realpath(path))  # write through a symbolic link, as ``open`` does
-    draft = destination.parent / f".exportslim-{secrets.token_hex(8)}"
+    """Yield a draft, which takes the place of ``path`` once the block has ended without an error."""
     try:
-        with draft.open("xb") as file:
+        is_device = os.path.exists(path) and not os.path.isfile(path)
+        # A device or a pipe must not be replaced, and a symbolic link is written through, as ``open`` does.
+        with open(path, "wb") if is_device else _draft_of(Path(os.path.realpath(path))) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(destination)
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror or error}. "
             "Name a file in a folder that exists, is writable and has room."
         ) from error
+
+
+@contextlib.contextmanager
+def cleanup_before_termination() -> Iterator[None]:
+    """Let ``finally`` blocks run before SIGTERM or SIGHUP ends the process, unless the program handles it."""
+    is_main = threading.current_thread() is threading.main_thread()  # No other thread may set a handler.
+    fatal = [number for number in _TERMINATIONS if is_main and signal.getsignal(number) is signal.SIG_DFL]
+    received: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1:  # A second signal must not interrupt the cleanup.
+            raise SystemExit(128 + number)
+
+    try:
+        for number in fatal:
+            signal.signal(number, unwind)
+        yield
     finally:
-        if os.path.lexists(draft):
-            draft.unlink()
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
+
+
+@contextlib.contextmanager
+def _draft_of(destination: Path) -> Iterator[BinaryIO]:
+    draft, replaces = destination.parent / f".exportslim-{secrets.token_hex(8)}", destination.exists()
+    with cleanup_before_termination():
+        try:
+            with open(
+                draft, "xb", opener=functools.partial(os.open, mode=0o600 if replaces else 0o666)
+            ) as file:
+                if replaces:
+                    _copy_permissions(destination, draft)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(destination)
+        finally:
+            if os.path.lexists(draft):
+                draft.unlink()
+
+
+def _copy_permissions(old: Path, draft: Path) -> None:
+    """Give an empty draft the old file's owner and permissions, so that nobody new can ever read it."""
+    wanted, own = old.stat(), draft.stat()
+    if (wanted.st_uid, wanted.st_gid) != (own.st_uid, own.st_gid):
+        with contextlib.suppress(
+            OSError
+        ):  # Only a member may give a file to a group, and only root to a user.
+            os.chown(draft, -1, wanted.st_gid)
+            os.chown(draft, wanted.st_uid, -1)
+    if draft.stat().st_gid == wanted.st_gid:
+        shutil.copystat(old, draft)  # This copies an access control list too.
+    else:
+        for_all = (wanted.st_mode >> 3) & wanted.st_mode & stat.S_IRWXO
+        draft.chmod(wanted.st_mode & stat.S_IRWXU | for_all << 3 | for_all)

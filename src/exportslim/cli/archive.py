@@ -2,18 +2,21 @@
 
 import contextlib
 import importlib
+import io
 import logging
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import torch
 from torch.export import ExportedProgram
 
-from exportslim.errors import InputError, summary_of
+from exportslim.errors import InputError, causes_of, summary_of
 from exportslim.files import atomic_write
 
 # Operators that torch's own quantization flow puts in a program, and the modules that register them.
@@ -30,13 +33,40 @@ class Archive:
     extra_files: dict[str, str]
 
     def save(self, path: Path) -> None:
-        with atomic_write(path) as file:
+        """Write the archive. torch's writer aborts the process if a write raises, so none may.
+
+        Errors are held back until it has finished. It runs in another thread, which Ctrl-C does not reach.
+        """
+        with atomic_write(path) as file, ThreadPoolExecutor(1) as thread, _ErrorHolder(file) as holder:
+            saving = thread.submit(torch.export.save, self.program, holder, extra_files=self.extra_files)
+            if error := saving.exception():
+                raise InputError(f"torch cannot save the result to {path}: {summary_of(error)}.") from error
+            if holder.error:
+                raise holder.error
+
+
+class _ErrorHolder(io.RawIOBase):
+    """A file that keeps its first error in ``error``, and drops what is written after that or once closed."""
+
+    def __init__(self, file: BinaryIO):
+        self._file = file
+        self.error: Exception | None = None
+
+    def write(self, data: Any) -> int:
+        if not (self.error or self.closed):
             try:
-                torch.export.save(self.program, file, extra_files=self.extra_files)
+                self._file.write(data)
             except Exception as error:
-                raise InputError(
-                    f"Cannot write {path}: {summary_of(error)}. Check that its disk has room."
-                ) from error
+                self.error = error
+        return len(data)
+
+    def seek(self, *_: int) -> int:
+        return 0  # torch writes from start to end, and only rewinds afterwards.
+
+    def writable(self) -> bool:
+        return True
+
+    seekable = writable
 
 
 def load(path: Path, imports: Sequence[str] = ()) -> Archive:
@@ -48,7 +78,7 @@ def load(path: Path, imports: Sequence[str] = ()) -> Archive:
             with path.open("rb") as file:  # by name, torch would mind the suffix
                 program = torch.export.load(file, extra_files=extra_files)
         except Exception as error:
-            causes = list(_causes(logged[0] if logged else error))
+            causes = list(causes_of(logged[0] if logged else error))
             if (home := _known_home(causes)) and home not in imports:
                 return load(path, [home])
             raise InputError(f"{path} {_explain(causes)}") from causes[0]
@@ -57,7 +87,7 @@ def load(path: Path, imports: Sequence[str] = ()) -> Archive:
 
 
 def _import(name: str) -> None:
-    """As ``python -m`` would, this looks in the working folder too."""
+    """Import a module or a file. Like ``python -m``, this looks in the working folder too."""
     file = Path(name) if name.endswith(".py") else None
     folder = os.path.abspath(file.parent if file else os.curdir)
     if folder not in sys.path:
@@ -73,7 +103,7 @@ def _import(name: str) -> None:
 
 @contextlib.contextmanager
 def _logged_errors() -> Iterator[list[BaseException]]:
-    """``torch.export.load`` logs the real error, with a traceback, and raises a vague one."""
+    """Collect the errors that ``torch.export.load`` logs, since the one that it raises is vague."""
     errors: list[BaseException] = []
 
     def keep_back(record: logging.LogRecord) -> bool:
@@ -87,12 +117,6 @@ def _logged_errors() -> Iterator[list[BaseException]]:
         yield errors
     finally:
         logger.removeFilter(keep_back)
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
 
 
 def _search(pattern: re.Pattern[str], causes: Sequence[BaseException]) -> re.Match[str] | None:

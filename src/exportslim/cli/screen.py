@@ -30,7 +30,7 @@ class Screen:
 
     @contextlib.contextmanager
     def step(self, doing: str) -> Iterator[Callable[[str], None]]:
-        """A spinner on a terminal, and a line in a log. Yields a function that says how far the step is."""
+        """Show a spinner on a terminal, or a line in a log. Yield a function that reports progress."""
         if self._remarks.is_terminal:
             with self._remarks.status(Text(doing)) as status:
                 yield lambda detail: status.update(Text(f"{doing}. {detail}"))
@@ -62,15 +62,15 @@ class Screen:
     def warning(self, message: object) -> None:
         self._remarks.print(Text.assemble(("warning: ", "bold yellow"), str(message)), soft_wrap=True)
 
-    def error(self, error: Exception) -> None:
+    def error(self, message: str, error: Exception) -> None:
         if self._verbose:
             self.remark("".join(traceback.format_exception(error)))
-        self._remarks.print(Text.assemble(("error: ", "bold red"), str(error)), soft_wrap=True)
+        self._remarks.print(Text.assemble(("error: ", "bold red"), message), soft_wrap=True)
 
 
 @contextlib.contextmanager
 def open_screen(verbose: bool) -> Iterator[Screen]:
-    """torch and ExecuTorch log much, some from native code, so the descriptor itself is redirected."""
+    """Hide the logs of torch and ExecuTorch. Some come from native code, so the descriptor is redirected."""
     sys.stderr.flush()
     with open(os.dup(_STANDARD_ERROR), "w", errors="backslashreplace") as real, open(os.devnull, "w") as sink:
         reports_crashes = not faulthandler.is_enabled()
@@ -91,7 +91,7 @@ def open_screen(verbose: bool) -> Iterator[Screen]:
 
 @contextlib.contextmanager
 def _own_warnings_on(screen: Screen) -> Iterator[None]:
-    """Those of libraries go with their logs."""
+    """Show exportslim's warnings on the screen, and leave those of libraries with their logs."""
     with warnings.catch_warnings():
         show_other = warnings.showwarning
 
