@@ -78,9 +78,8 @@ def _copy_permissions(old: Path, draft: Path) -> None:
     """Give an empty draft the old file's owner and permissions, so that nobody new can ever read it."""
     wanted, own = old.stat(), draft.stat()
     if (wanted.st_uid, wanted.st_gid) != (own.st_uid, own.st_gid):
-        with contextlib.suppress(
-            OSError
-        ):  # Only a member may give a file to a group, and only root to a user.
+        # Only a member may give a file to a group, and only root may give it to a user.
+        with contextlib.suppress(OSError):
             os.chown(draft, -1, wanted.st_gid)
             os.chown(draft, wanted.st_uid, -1)
     if draft.stat().st_gid == wanted.st_gid:

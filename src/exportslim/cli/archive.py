@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import torch
 from torch.export import ExportedProgram
@@ -38,7 +38,8 @@ class Archive:
         Errors are held back until it has finished. It runs in another thread, which Ctrl-C does not reach.
         """
         with atomic_write(path) as file, ThreadPoolExecutor(1) as thread, _ErrorHolder(file) as holder:
-            saving = thread.submit(torch.export.save, self.program, holder, extra_files=self.extra_files)
+            sink = cast(BinaryIO, holder)
+            saving = thread.submit(torch.export.save, self.program, sink, extra_files=self.extra_files)
             if error := saving.exception():
                 raise InputError(f"torch cannot save the result to {path}: {summary_of(error)}.") from error
             if holder.error:
