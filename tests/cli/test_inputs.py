@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from exportslim.cli.inputs import read_calls
+from exportslim.cli.inputs import load_calls
 from exportslim.errors import InputError
 from tests.kit import Model, export, needs_executorch, randn
 
@@ -67,7 +67,7 @@ BAD = {
 def test_each_form_gives_the_same_calls_in_order(program, tmp_path, name):
     GOOD[name](tmp_path / name)
     want = [(call, {}) for call in zip(X, MASK, strict=True)]
-    torch.testing.assert_close(read_calls(tmp_path / name, program), want, rtol=0, atol=0)
+    torch.testing.assert_close(load_calls(tmp_path / name, program), want, rtol=0, atol=0)
 
 
 LONE = {
@@ -81,7 +81,7 @@ LONE = {
 @pytest.mark.parametrize("name", LONE)
 def test_a_lone_input_needs_no_name(tmp_path, name):
     LONE[name](tmp_path / name)
-    calls = read_calls(tmp_path / name, torch.export.export(nn.ReLU(), (X[0],)))
+    calls = load_calls(tmp_path / name, torch.export.export(nn.ReLU(), (X[0],)))
     torch.testing.assert_close(calls, [((x,), {}) for x in X], rtol=0, atol=0)
 
 
@@ -90,7 +90,7 @@ def test_a_wrong_file_is_named_with_its_fault(program, tmp_path, name):
     write, words = BAD[name]
     write(tmp_path / name)
     with pytest.raises(InputError, match=f"{name}.*{words}"):
-        read_calls(tmp_path / name, program)
+        load_calls(tmp_path / name, program)
 
 
 def step(m, x):

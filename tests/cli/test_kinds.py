@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import exportslim
-from exportslim import InputError
 from exportslim.runtime import LoadedMethod
 from exportslim.verification.trees import named_leaves
 from tests.cli import kinds
@@ -107,8 +106,10 @@ def test_the_command_says_what_the_runtime_cannot_do(kind, code, words, through_
 @needs_executorch
 def test_a_missing_custom_kernel_is_no_fault_of_the_result():
     program = kinds.custom_operator_with_out_variant().export()
-    with pytest.raises(InputError, match="no kernel for exportslim_test::twice"):
-        exportslim.verify(program, exportslim.lower(program))
+    assert (
+        "no kernel for exportslim_test::twice"
+        in exportslim.verify(program, exportslim.lower(program)).unchecked[0]
+    )
 
 
 @pytest.mark.parametrize("suffix", [".pt2", pytest.param(".pte", marks=needs_executorch)])

@@ -7,7 +7,7 @@ from torch.export import Dim
 from torch.utils.data import DataLoader, TensorDataset
 
 import exportslim
-from exportslim.quantization.inputs import calls_for
+from exportslim.quantization.holdout import calls_for
 from tests.kit import Model, export, randn
 
 
@@ -45,7 +45,7 @@ def reusing_a_buffer():
 def test_calls_come_in_many_forms(program, inputs):
     with pytest.warns(UserWarning, match="little evidence"):
         (call,) = calls_for(program, inputs()).all
-    torch.testing.assert_close(call.arguments, [X, IDS], rtol=0, atol=0)
+    torch.testing.assert_close(call.values, [X, IDS], rtol=0, atol=0)
 
 
 def test_the_call_on_the_initial_state_is_never_held_out():

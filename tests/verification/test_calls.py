@@ -7,6 +7,7 @@ from torch.export import Dim
 
 import exportslim
 from exportslim import InputError, VerificationError
+from exportslim.verification.inputs import read_calls
 from exportslim.verification.trees import named_leaves
 from tests.verification.programs import export, randn, verify_pair
 
@@ -38,10 +39,34 @@ def test_nested_keyword_int_and_bool_arguments_come_from_the_example_or_the_call
     result = exportslim.optimize(program)
     assert exportslim.verify(program, result).calls == ("the example inputs",) * 2
     reordered = dict(reversed(kwargs.items()))
-    assert exportslim.verify(program, result, [(args, reordered)]).calls == ("the given inputs",)
+    assert exportslim.verify(program, result, [(args, reordered)]).calls == ("the given inputs",) * 2
 
 
-@pytest.mark.parametrize("spell", [lambda x: x, lambda x: (x,), lambda x: ((x,), {}), lambda x: [(x,), x]])
+SPELLINGS = [
+    lambda x: x,
+    lambda x: (x,),
+    lambda x: ((x,), {}),
+    lambda x: [(x,)],
+    lambda x: iter([[x.numpy()]]),
+]
+
+
+@pytest.mark.parametrize("spell", SPELLINGS)
+def test_one_call_means_the_same_however_it_is_spelled(spell):
+    program, x = export(lambda m, x: x + 1), randn(3, 4)
+    for to_calibrate in (False, True):
+        (call,) = read_calls(program, spell(x), to_calibrate)
+        assert torch.equal(call.arguments["x"], x)
+    assert len(exportslim.verify(program, program, spell(x)).calls) == 2
+
+
+def test_a_call_on_which_the_original_fails_is_the_callers_fault():
+    program = export(lambda m, x: m.table[x], torch.zeros(2).long(), table=randn(2, 3))
+    with pytest.raises(InputError, match="original program fails"):
+        exportslim.verify(program, program, torch.tensor([0, 5]))
+
+
+@pytest.mark.parametrize("spell", [*SPELLINGS, lambda x: [(x,), x]])
 def test_given_inputs_replace_the_example(spell):
     first, second = export(lambda m, x: x.clamp(max=50)), export(lambda m, x: x.clamp(max=60))
     exportslim.verify(first, second)
@@ -51,7 +76,11 @@ def test_given_inputs_replace_the_example(spell):
 
 @pytest.mark.parametrize(
     ("inputs", "message"),
-    [([], "is empty"), ((randn(3, 4),) * 2, r"takes args=\('x',\)"), (randn(9, 4), "original program fails")],
+    [
+        ([], "is empty"),
+        ((randn(3, 4),) * 2, r"takes args=\('x',\)"),
+        (randn(9, 4), r"x has the shape \[9, 4\]"),
+    ],
 )
 def test_inputs_that_do_not_fit_are_the_callers_fault(inputs, message):
     program = export(lambda m, x: x + 1)

@@ -11,7 +11,10 @@ LAST = torch.channels_last
 def test_equal_programs_agree_exactly():
     checked = verify_pair(lambda m, x: x.t().t().log(), lambda m, x: x.log())
     assert checked.largest_error == 0
-    assert str(checked) == "Same results (exactly) in 2 calls, on the example inputs."
+    assert str(checked).splitlines() == [
+        "Same results: the new program matches the original program in 2 calls, on the example inputs.",
+        "The two agree exactly.",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ from torch.export import Dim
 
 import exportslim
 from exportslim import InputError, VerificationError
+from exportslim.runtime import get_runtime
+from exportslim.verification import private
 from tests.verification.programs import export, randn
 
 pytest.importorskip("executorch")
@@ -51,7 +53,7 @@ def test_random_outputs_are_set_aside_and_the_rest_compared():
 def test_each_method_is_checked_and_named():
     methods = {"up": export(lambda m, x: x + 1), "down": export(lambda m, x: x - 1)}
     lowered = exportslim.lower(methods, "portable")
-    assert exportslim.verify(methods, lowered, {"up": [randn(3, 4)]}).calls[:2] == (
+    assert exportslim.verify(methods, lowered, {"up": [randn(3, 4)]}).calls[1:3] == (
         "up: the given inputs",
         "down: the example inputs",
     )
@@ -60,9 +62,6 @@ def test_each_method_is_checked_and_named():
     with pytest.raises(InputError, match="no method 'forward'"):
         exportslim.verify(methods["up"], lowered)
 
-    elsewhere = dataclasses.replace(lowered, target=exportslim.Target("ethos-u55-128"))
-    with pytest.raises(InputError, match="does not run on this machine"):
-        exportslim.verify(methods, elsewhere)
     with pytest.raises(VerificationError, match="only the new program fails"):
         exportslim.verify(methods, dataclasses.replace(lowered, buffer=b"not a program" * 9), bisect=False)
 
@@ -75,8 +74,7 @@ def test_weights_in_several_files_are_given_to_the_runtime():
     lowered = exportslim.lower(program, "portable", backend_config=config)
     assert len(lowered.data_files) == 2
     if importlib.metadata.version("executorch").startswith("1.4"):
-        with pytest.raises(InputError, match="takes no data file"):
-            exportslim.verify(program, lowered)
+        assert "takes no data file" in exportslim.verify(program, lowered).unchecked[0]
     else:
         assert exportslim.verify(program, lowered).largest_error < 1e-5
 
@@ -95,3 +93,58 @@ def test_a_model_from_torchaos_quantize_is_verified():
     assert exportslim.verify(program(1), lowered).largest_error < 0.1
     with pytest.raises(VerificationError, match=r"first operator that differs is [^ ]* in module 2"):
         exportslim.verify(program(1.2), lowered, bisect=False)
+
+
+def test_a_backend_that_this_machine_lacks_is_checked_in_pytorch():
+    from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
+
+    if get_runtime().backend_registry.is_available("VulkanBackend"):
+        pytest.skip("this runtime has Vulkan")
+    linear = nn.Linear(4, 4)
+    program = export(lambda m, x: m.linear(x).relu(), linear=linear)
+    lowered = exportslim.lower(program, partitioner=VulkanPartitioner())
+    checked = exportslim.verify(program, lowered)
+    assert "run in PyTorch" in str(checked) and "has no VulkanBackend" in checked.unchecked[0]
+    with pytest.raises(VerificationError, match="first operator that differs is tanh"):
+        exportslim.verify(export(lambda m, x: m.linear(x).tanh(), linear=linear), lowered, bisect=False)
+
+
+def test_loops_and_state_of_a_file_for_another_machine_run_in_pytorch():
+    def counts(limit):
+        def body(m, x):
+            m.total.add_(x.abs() + 1)
+            return torch.while_loop(lambda y: y.sum() < limit, lambda y: (y * 2,), (m.total + 1,))
+
+        return export(body, total=torch.zeros(3, 4))
+
+    lowered = exportslim.lower(program := counts(500))
+    elsewhere = dataclasses.replace(lowered, target=dataclasses.replace(lowered.target, runs_on_host=False))
+    assert "does not run on this machine" in exportslim.verify(program, elsewhere).unchecked[0]
+    assert not program.state_dict["total"].any()
+    with pytest.raises(VerificationError, match="differs"):
+        exportslim.verify(counts(5000), elsewhere, bisect=False)
+
+
+def test_a_file_for_another_processor_is_not_blamed_for_a_nan_that_only_this_one_drops():
+    program = export(lambda m, x: x + 1)
+    lowered = exportslim.lower(program, "portable")
+    drops_nan = exportslim.lower(export(lambda m, x: torch.where(x.abs() < 50, x + 1, 0)), "portable").buffer
+    here = dataclasses.replace(lowered, buffer=drops_nan)
+    target = dataclasses.replace(lowered.target, unchecked_on_host=lambda: "Its kernels are another's.")
+    elsewhere, nan = dataclasses.replace(here, target=target), torch.full((3, 4), torch.nan)
+    assert exportslim.verify(program, elsewhere).unchecked == ("Its kernels are another's.",)
+    assert "was nan and is 0" in exportslim.verify(program, elsewhere, nan).unchecked[0]
+    for file, x in ((here, nan), (elsewhere, torch.full((3, 4), 99.0))):
+        with pytest.raises(VerificationError, match="output differs"):
+            exportslim.verify(program, file, x, bisect=False)
+
+
+def test_the_file_is_loaded_by_the_default_module_with_the_weights_cache_on(monkeypatch):
+    backends, load, seen = get_runtime().backend_registry, private.load_module, []
+    if not hasattr(backends, "get_option"):
+        pytest.skip("these bindings cannot switch the cache")
+    cache = lambda: backends.get_option("XnnpackBackend", {"weight_cache_enabled": False})
+    monkeypatch.setattr(private, "load_module", lambda *args: seen.append(cache()) or load(*args))
+    before, program = cache(), export(lambda m, x: m.linear(x), linear=nn.Linear(4, 4))
+    exportslim.verify(program, exportslim.lower(program))
+    assert seen == [{"weight_cache_enabled": True}] and cache() == before

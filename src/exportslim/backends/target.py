@@ -91,6 +91,7 @@ class Target:
         monitor: Opens a ``Monitor`` around partitioning and compilation.
         takes_control_flow: False if the backend never takes a branch or a loop whole.
         runs_on_host: Whether the runtime in this process can run the result.
+        unchecked_on_host: Returns a sentence on what a run on this machine cannot show, or None.
         quantization: The backend's quantized kernels, for ``quantize``. None if it has none.
         pools_may_skip: False if no rewrite may give a pooling a stride above its kernel.
         delegate: Makes a ``Delegate`` from the target and the disabled passes. ``partitioners`` go first.
@@ -117,6 +118,7 @@ class Target:
     quantization: Quantization | None = None
     pools_may_skip: bool = True
     delegate: Callable[["Target", frozenset[str]], Delegate] | None = None
+    unchecked_on_host: Callable[[], str | None] | None = None
 
     def __post_init__(self) -> None:
         for name, (kind, wanted) in _SHAPES.items():

@@ -51,7 +51,7 @@ class Comparison:
         set_threads(threads)
         warm_up()
         self.program = program
-        self.inputs: list[Any] = runtime_inputs(example_call(program).arguments.values())
+        self.inputs: list[Any] = runtime_inputs(example_call(program).values)
         self.entries: dict[str, Entry] = {}
         self.failures: dict[str, str] = {}
 

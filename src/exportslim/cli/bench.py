@@ -16,8 +16,8 @@ from exportslim.lowering.executorch.profiling import Profile
 from exportslim.lowering.executorch.stock import lower_stock
 from exportslim.report import sections, units
 from exportslim.report.table import Table
-from exportslim.verification.calls import given_calls
-from exportslim.verification.on_runtime import runs_here, runtime_inputs
+from exportslim.verification.inputs import read_calls
+from exportslim.verification.on_runtime import obstacle_for_target, runtime_inputs
 
 _MEASURES: dict[str, Callable[[Entry], str]] = {
     "Latency (quartiles)": lambda entry: entry.latency.show(units.duration),
@@ -33,10 +33,10 @@ def run(options: Namespace, screen: Screen) -> None:
 
 def bench(program: ExportedProgram, options: Namespace, screen: Screen) -> None:
     target = get_target(options.target or "xnnpack")
-    if not runs_here(target):
-        raise InputError(f"A .pte for {target.name} does not run on this machine. Use inspect for estimates.")
+    if obstacle := obstacle_for_target(target):
+        raise InputError(f"{obstacle} Use inspect for estimates.")
     calls = steps.calls(program, options, screen)
-    flat = [runtime_inputs(call.arguments.values()) for call in given_calls(program, calls)] if calls else []
+    flat = [runtime_inputs(call.values) for call in read_calls(program, calls)] if calls else []
     with screen.step("Loading ExecuTorch"):
         comparison = Comparison(program, options.threads)
     if flat:

@@ -1,4 +1,4 @@
-"""Reading ``--inputs``: calls from a file, or from a folder of files."""
+"""The file formats of ``--inputs``. The calls in them are checked as those of the Python API are."""
 
 import os
 import re
@@ -15,15 +15,15 @@ from exportslim.cli.paths import input_files
 from exportslim.errors import InputError, summary_of
 from exportslim.extras import require_extra
 from exportslim.graph import sizes
-from exportslim.quantization.inputs import MOST_CALLS, checked_call, fits_shape, shape_in_words, tensor_from
 from exportslim.verification.calls import declared_inputs, nested
+from exportslim.verification.inputs import MOST_CALLS, checked_call, fits_shape, shape_in_words, tensor_from
 
 _UNNAMED = re.compile(r"arr_\d+")  # what numpy.savez calls its positional arguments
 
 
-def read_calls(path: Path, program: ExportedProgram) -> list[Any]:
+def load_calls(path: Path, program: ExportedProgram) -> list[Any]:
     """Return successive calls as ``(args, kwargs)``, each checked against the program."""
-    names, calls = list(declared_inputs(program)), list[Any]()
+    calls: list[Any] = []
     for file in input_files(path):
         try:
             for index, call in enumerate(_calls_in(_load(file), program)):
@@ -32,7 +32,7 @@ def read_calls(path: Path, program: ExportedProgram) -> list[Any]:
                         f"There are more than {MOST_CALLS} calls. A few dozen are usually enough."
                     )
                 try:
-                    calls.append(nested(program, dict(zip(names, checked_call(program, call), strict=True))))
+                    calls.append(nested(program, checked_call(program, call, to_calibrate=True)))
                 except InputError as error:
                     raise InputError(f"Call {index}: {error}") from None
         except InputError as error:
@@ -64,7 +64,7 @@ def _load(file: Path) -> Any:
 
 
 def _calls_in(content: Any, program: ExportedProgram) -> Iterator[Any]:
-    """A list is successive calls. Anything else may hold several calls along its first axes."""
+    """Yield a list's items as calls. Anything else may hold several calls along its arrays' first axis."""
     declared = declared_inputs(program)
     tensors = {name: value for name, value in declared.items() if isinstance(value, Tensor)}
     if _is_unnamed(content):

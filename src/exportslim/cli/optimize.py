@@ -36,5 +36,5 @@ def run(options: Namespace, screen: Screen) -> None:
     else:
         screen.show(sections.totals(result.report))
     screen.show(sections.lowering(result.report))
-    screen.say(f"Against the quantized program: {verdict}" if facts and options.verify else verdict)
+    screen.say(verdict)
     screen.say(f"Wrote {options.output} ({units.size(options.output.stat().st_size)})", "bold")

@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 
 from exportslim.backends.target import Target
 from exportslim.cli import archive
-from exportslim.cli.inputs import read_calls
+from exportslim.cli.inputs import load_calls
 from exportslim.cli.screen import Screen
 from exportslim.errors import InputError
 from exportslim.lowering import Lowered, lower
@@ -16,7 +16,6 @@ from exportslim.pipeline import Result, optimize
 from exportslim.quantization import Quantized, quantize
 from exportslim.report import Report
 from exportslim.verification import verify
-from exportslim.verification.on_runtime import obstacle_to_running
 
 
 def load(options: Namespace, screen: Screen) -> archive.Archive:
@@ -28,7 +27,7 @@ def calls(program: ExportedProgram, options: Namespace, screen: Screen) -> list[
     if options.inputs is None:
         return None
     with screen.step(f"Reading {options.inputs}"):
-        return read_calls(options.inputs, program)
+        return load_calls(options.inputs, program)
 
 
 def quantized(
@@ -73,16 +72,13 @@ def verdict(
     options: Namespace,
     screen: Screen,
 ) -> str:
-    """Raises if the result differs from the program."""
+    """Return what ``verify`` found, in sentences. It raises if the result differs from the program."""
     if not options.verify:
         return "Not verified."
-    caveat = ""
-    if isinstance(result, Lowered) and (obstacle := obstacle_to_running(result)):
-        caveat = f"\n{obstacle} So the optimized program was verified, and not the .pte."
-        result = optimized(program, result.target, options, screen)
-    with screen.step("Verifying on the runtime" if isinstance(result, Lowered) else "Verifying"):
+    original = "the quantized program" if getattr(options, "quantize", None) else "the original program"
+    with screen.step("Verifying"):
         try:
-            return f"{verify(program, result, calls, tolerance=options.tolerance)}{caveat}"
+            return verify(program, result, calls, tolerance=options.tolerance).describe(original)
         except InputError as error:
             raise InputError(f"Cannot verify {options.model}. {error} Or pass --no-verify.") from error
 

@@ -19,10 +19,10 @@ from exportslim.backends.target import Target
 from exportslim.errors import InputError
 from exportslim.extras import require_executorch, require_extra
 from exportslim.graph.signature import check_is_program
-from exportslim.quantization.inputs import calls_for
-from exportslim.quantization.methods import Programs
+from exportslim.quantization.holdout import calls_for
 from exportslim.quantization.progress import open_progress
 from exportslim.report import Report
+from exportslim.verification.execution import Programs
 
 __all__ = ["Quantized", "quantize"]
 

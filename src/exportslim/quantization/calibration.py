@@ -17,11 +17,11 @@ from torch.fx.node import map_aggregate
 
 from exportslim.errors import summary_of
 from exportslim.graph.nodes import operator_of
-from exportslim.quantization.execution import Execution
-from exportslim.quantization.inputs import Call
 from exportslim.quantization.integer_regions import Ranges
 from exportslim.quantization.layers import Layer
 from exportslim.quantization.statistics import LookupStatistics, ProductStatistics
+from exportslim.verification.calls import Call
+from exportslim.verification.execution import Execution
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,14 @@ class Calibration:
     def skip(self, call: Call) -> None:
         """Let a call move the state on, and learn nothing from it."""
         if self._execution.state:
-            self._execution(call)
+            self._execution.run(call.method, call.values)
 
     def add(self, call: Call) -> None:
         state = self._execution.state
         before = {name: self._tracked(x) for name, x in state.items() if x.is_floating_point()}
         state.update(before)
-        outputs = self._execution(call, self._watch)
+        with torch.enable_grad():
+            outputs = self._execution.run(call.method, call.values, self._watch).outputs
         probes = [
             (outputs[position], self._signs(outputs[position]) / norm)
             for (method, position), norm in self._output_norms.items()

@@ -1,5 +1,6 @@
 """The real error of a quantized program against the float one."""
 
+import contextlib
 import ctypes
 import gc
 import math
@@ -17,16 +18,15 @@ from torch import Tensor
 from exportslim.backends.target import Target
 from exportslim.errors import ExportslimError, InputError, LoweringWarning, summary_of
 from exportslim.lowering import lower
-from exportslim.quantization.execution import Execution
-from exportslim.quantization.inputs import Call, Calls, outgrows_example
-from exportslim.quantization.methods import Programs, share_nonzero_state
+from exportslim.quantization.holdout import Calls
+from exportslim.quantization.methods import share_nonzero_state
 from exportslim.quantization.progress import Progress
-from exportslim.runtime import LoadedMethod
-from exportslim.verification.on_runtime import obstacle_to_running, runs_here, runtime_inputs
+from exportslim.verification.execution import Execution, Programs
+from exportslim.verification.inputs import outgrows_example
+from exportslim.verification.on_runtime import Session, obstacle_for_target, obstacle_to_running
 
 # Takes the float program's outputs and the quantized one's, and returns an error.
 Metric = Callable[[Any, Any], Any]
-_Run = Callable[[Call], Sequence[Any]]
 _Output = tuple[str, int]  # a method, and a position among its flat outputs
 
 
@@ -55,7 +55,7 @@ class Reference:
         execution, squares = Execution(programs), defaultdict[_Output, float](float)
         for index, call in progress.track("Running the float program", calls.all):
             try:
-                outputs = execution(call)
+                outputs = execution.run(call.method, call.values).outputs
             except (RuntimeError, IndexError, AssertionError) as error:
                 raise InputError(f"The program fails on call {index}: {summary_of(error)}.") from error
             for position, output in _floats(outputs):
@@ -94,18 +94,22 @@ class Measurement:
             self._by_metric(reference.calls.all[0].method, outputs, outputs)
 
     def __call__(self, programs: Programs, doing: str) -> Errors:
-        calls = self._reference.calls
         self._progress.say(f"{doing}: lowering")
-        run = self._on_runtime(programs) or Execution(programs)
+        session = None if self.obstacle else self._session_of(programs)
+        _release_memory()
+        with session or contextlib.nullcontext():
+            return self._errors(session or Execution(programs), doing)
+
+    def _errors(self, runner: Session | Execution, doing: str) -> Errors:
+        calls = self._reference.calls
         totals = {is_held_out: _Total() for is_held_out in (False, True)}
         for index, call in self._progress.track(f"{doing}: measuring", calls.all):
             want, total = self._reference.outputs(index), totals[index in calls.held_out]
             try:
-                results = list(run(call))
+                got = runner.run(call.method, call.values).outputs
             except RuntimeError as error:
                 message = f"The quantized program fails on call {index}: {summary_of(error)}."
                 raise ExportslimError(message) from error
-            got = results[len(results) - len(want) :]  # the runtime returns written inputs first
             if self._metric:
                 total.scores.append(self._by_metric(call.method, want, got))
             else:
@@ -113,16 +117,7 @@ class Measurement:
         cautious = max(total.error(standard_errors=1) for total in totals.values())
         return Errors(totals[False].error(), totals[True].error() if calls.held_out else None, cautious)
 
-    def _on_runtime(self, programs: Programs) -> _Run | None:
-        if self.obstacle or (pte := self._file_of(programs)) is None:
-            return None
-        _release_memory()
-        first, *others = programs
-        methods = {first: LoadedMethod(pte, first)}
-        methods |= {name: methods[first].beside(name) for name in others}
-        return lambda call: methods[call.method](*runtime_inputs(call.arguments))
-
-    def _file_of(self, programs: Programs) -> bytes | None:
+    def _session_of(self, programs: Programs) -> Session | None:
         _release_memory()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", LoweringWarning)  # the user's own lowering will give them
@@ -131,9 +126,8 @@ class Measurement:
             except InputError as refusal:
                 self.obstacle = f"It cannot be lowered as it is. {refusal}"
                 return None
-        has_data_files = "Its weights are in data files." if lowered.data_files else None
-        self.obstacle = obstacle_to_running(lowered) or has_data_files
-        return None if self.obstacle else lowered.buffer
+        self.obstacle = obstacle_to_running(lowered)
+        return None if self.obstacle else Session(lowered)
 
     def _by_metric(self, method: str, want: list[Any], got: list[Any]) -> float:
         assert self._metric
@@ -145,7 +139,7 @@ class Measurement:
 
 
 class _Total:
-    """Over some calls: the mean of the user's metric, or the worst output's relative L2 distance."""
+    """The error over some calls: the mean of the user's metric, or the worst output's relative distance."""
 
     def __init__(self) -> None:
         self.scores: list[float] = []
@@ -163,7 +157,7 @@ class _Total:
 
 
 def relative_error(squares: Sequence[tuple[float, float]], standard_errors: float = 0) -> float:
-    """From each call's squared distance and norm, with a margin for how much the calls differ."""
+    """Return the error from each call's squared distance and norm, plus a margin for their spread."""
     distance, norm = map(sum, zip(*squares, strict=True))
     if not distance or not norm or math.isinf(distance):
         return math.inf if distance else 0
@@ -173,8 +167,8 @@ def relative_error(squares: Sequence[tuple[float, float]], standard_errors: floa
 
 
 def _foreseen_obstacle(reference: Reference, target: Target) -> str | None:
-    if not runs_here(target):
-        return f"A .pte for {target.name} does not run on this machine."
+    if obstacle := obstacle_for_target(target):
+        return obstacle
     if share_nonzero_state(reference.programs):
         return "The runtime shares a buffer between methods only if it starts at zero."
     for index, call in enumerate(reference.calls.all):
@@ -186,7 +180,7 @@ def _foreseen_obstacle(reference: Reference, target: Target) -> str | None:
 
 
 def _release_memory() -> None:
-    """Dead graphs are cycles that hold weights, and glibc keeps as much again in holes among tensors."""
+    """Free dead graphs, which are cycles that hold weights, and the holes that glibc keeps among tensors."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
@@ -197,7 +191,7 @@ def _floats(outputs: Sequence[Any]) -> list[tuple[int, Tensor]]:
 
 
 def _squared_norm(output: Tensor) -> float:
-    """Without masked scores, which are infinite or near the lowest float and would hide any error."""
+    """Leave out masked scores, which are infinite or near the lowest float and would hide any error."""
     is_masked = output.abs() > torch.finfo(output.dtype).max / 4
     return float(torch.linalg.vector_norm(output.masked_fill(is_masked, 0), dtype=torch.float64)) ** 2
 

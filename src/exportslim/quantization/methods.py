@@ -1,14 +1,12 @@
 """The methods of a model. They are quantized together, since they may share weights and state."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from exportslim.analysis.aliases import written_state
 from exportslim.graph.editor import Editor
-
-Programs = Mapping[str, ExportedProgram]
+from exportslim.verification.execution import Programs, written_by_any
 
 
 class Method:
@@ -23,10 +21,6 @@ class Method:
         """Return an editor of a new copy, and its node for each of ``nodes``."""
         editor = Editor(self.program, self._written)
         return editor, dict(zip(self.nodes, list(editor.nodes()), strict=True))
-
-
-def written_by_any(programs: Programs) -> set[str]:
-    return {name for program in programs.values() for name in written_state(program)}
 
 
 def share_nonzero_state(programs: Programs) -> bool:

@@ -13,7 +13,7 @@ from exportslim.graph import sizes
 from exportslim.graph.nodes import shape_of
 from exportslim.ops.work import Kind, Work, work_of
 from exportslim.quantization.calibration import Calibration
-from exportslim.quantization.inputs import Calls
+from exportslim.quantization.holdout import Calls
 from exportslim.quantization.integer_regions import Ranges, result_of
 from exportslim.quantization.layers import Layer, Site, affine_arguments
 from exportslim.quantization.methods import Method

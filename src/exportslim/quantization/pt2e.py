@@ -14,12 +14,13 @@ from exportslim.graph import sizes
 from exportslim.graph.control_flow import nodes_at_any_depth
 from exportslim.graph.nodes import attribute_of
 from exportslim.ops.qdq import is_quantize
-from exportslim.quantization.execution import Execution
-from exportslim.quantization.inputs import Calls, bounds_of
+from exportslim.quantization.holdout import Calls
 from exportslim.quantization.layers import Layer
-from exportslim.quantization.methods import Method, Programs, written_by_any
+from exportslim.quantization.methods import Method
 from exportslim.quantization.search import Plan
 from exportslim.verification.calls import declared_inputs, example_call
+from exportslim.verification.execution import Execution, Programs, written_by_any
+from exportslim.verification.inputs import bounds_of
 
 # Custom metadata outlives a quantizer's own rewrites, which a node's name does not.
 _LAYER = "exportslim_layer"
@@ -71,11 +72,11 @@ class QuantizerRewriter:
         for index, call in enumerate(self._calls.all):
             if index not in self._calls.held_out:
                 _set_state(observed[call.method], execution.state)
-                arguments = map(_own_copy, call.arguments)
+                arguments = map(_own_copy, call.values)
                 args, kwargs = self._programs[call.method].call_spec.in_spec.unflatten(arguments)
                 observed[call.method](*args, **kwargs)
             if execution.state:
-                execution(call)
+                execution.run(call.method, call.values)
         for module in observed.values():
             _set_state(module, Execution(self._programs).state)
 
@@ -97,7 +98,7 @@ def _set_state(module: GraphModule, state: Mapping[str, torch.Tensor]) -> None:
 
 def _exported_like(program: ExportedProgram, module: GraphModule) -> ExportedProgram:
     """Export a module with the inputs and the dynamic sizes of a program."""
-    example = list(map(_own_copy, example_call(program).arguments.values()))
+    example = list(map(_own_copy, example_call(program).values))
     shapes = ShapesCollection()
     for value, declared in zip(example, declared_inputs(program).values(), strict=True):
         if isinstance(declared, torch.Tensor):

@@ -24,12 +24,13 @@ from exportslim.passes.dce import eliminate_dead_code
 from exportslim.quantization.calibration import Calibration
 from exportslim.quantization.integer_regions import SMALLEST_STEP, Ranges, integer_operations, result_of
 from exportslim.quantization.layers import Site, affine_arguments
-from exportslim.quantization.methods import Method, Programs
+from exportslim.quantization.methods import Method
 from exportslim.quantization.options import Option
 from exportslim.quantization.rounding import GROUP_SIZE, limits_of
 from exportslim.quantization.search import Plan
 from exportslim.quantization.sensitivity import DYNAMIC_PRECISIONS, Smoothing
 from exportslim.quantization.weights import QuantizedWeight, quantized_weight
+from exportslim.verification.execution import Programs
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 

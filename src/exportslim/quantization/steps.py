@@ -13,12 +13,11 @@ from exportslim.lowering.state.sharing import with_state_in_buffers
 from exportslim.pipeline import schedule_for
 from exportslim.quantization import explanation
 from exportslim.quantization.calibration import Calibration
-from exportslim.quantization.execution import Execution
-from exportslim.quantization.inputs import Calls
+from exportslim.quantization.holdout import Calls
 from exportslim.quantization.integer_regions import Ranges
 from exportslim.quantization.layers import find_layers
 from exportslim.quantization.measurement import Errors, Measurement, Metric, Reference
-from exportslim.quantization.methods import Method, Programs
+from exportslim.quantization.methods import Method
 from exportslim.quantization.options import Estimates, Option, options_of, worth_trying
 from exportslim.quantization.preparation import prepared, with_layers_exposed
 from exportslim.quantization.progress import Progress
@@ -27,6 +26,7 @@ from exportslim.quantization.rewriting import Rewriter
 from exportslim.quantization.search import Knapsack, Plan, estimated_error, search
 from exportslim.report import Report, join_reports
 from exportslim.report.quantization_facts import QuantizationFacts, Trial
+from exportslim.verification.execution import Execution, Programs
 
 # What a share of the measure that the user does not prefer is worth, in shares of the preferred one.
 _SECOND_CHOICE = 0.1

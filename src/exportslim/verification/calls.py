@@ -1,4 +1,4 @@
-"""The calls that both programs get: the caller's, the example, or ones made up from the signature."""
+"""A call of a program, and the calls that need no input from the user: the example, and made-up ones."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,37 +17,34 @@ _SIZE_WITHOUT_EXAMPLE = 8
 
 @dataclass(frozen=True)
 class Call:
-    """Flat arguments by name. One that is ``optional`` is dropped if the original refuses it."""
+    """Flat arguments by name. A call that is ``optional`` is dropped if the original refuses it."""
 
     arguments: dict[str, Any]
-    description: str
+    description: str = "the given inputs"
     optional: bool = False
+    method: str = "forward"
+
+    @property
+    def values(self) -> list[Any]:
+        return list(self.arguments.values())
 
 
 def declared_inputs(program: ExportedProgram) -> dict[str, Any]:
-    """The fake value, or the literal, of each flat argument."""
+    """Return the fake value, or the literal, of each flat argument."""
     pairs = zip(placeholders(program.graph), program.graph_signature.input_specs, strict=True)
     return {node.name: node.meta.get("val") for node, spec in pairs if spec.kind is InputKind.USER_INPUT}
 
 
-def given_calls(program: ExportedProgram, inputs: Any) -> list[Call]:
-    """A list is successive calls; anything else is one call, made twice."""
-    calls = inputs if isinstance(inputs, list) else [inputs, inputs]
-    if not calls:
-        raise InputError("The list of inputs is empty. Pass at least one call, or None for the example.")
-    return [Call(_flattened(program, call), "the given inputs") for call in calls]
-
-
 def example_call(program: ExportedProgram) -> Call:
     if program.example_inputs is not None:
-        return Call(_flattened(program, program.example_inputs), "the example inputs")
+        return Call(flattened(program, program.example_inputs), "the example inputs")
     generator = torch.Generator().manual_seed(0)
     made = {name: _made_up(program, value, generator) for name, value in declared_inputs(program).items()}
     return Call(made, "made-up inputs")
 
 
 def varied_calls(example: Call) -> list[Call]:
-    """An example of all zeros or ones hides wrong indexing, so such a one gets a random variant."""
+    """Return a random variant of an example that is constant, since equal values hide wrong indexing."""
     tensors = {name: x for name, x in example.arguments.items() if isinstance(x, torch.Tensor) and x.numel()}
     floats = {name: x for name, x in tensors.items() if x.is_floating_point()}
     if not floats or any((x != x.flatten()[0]).any() for x in tensors.values()):
@@ -60,14 +57,16 @@ def varied_calls(example: Call) -> list[Call]:
 
 
 def nested(program: ExportedProgram, arguments: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """The ``(args, kwargs)`` that the program's module takes."""
+    """Return the ``(args, kwargs)`` that the program's module takes."""
     return program.call_spec.in_spec.unflatten(arguments.values())
 
 
-def _flattened(program: ExportedProgram, call: Any) -> dict[str, Any]:
-    """A call is ``(args, kwargs)``, or positional arguments, or keywords, or a lone argument."""
+def flattened(program: ExportedProgram, *forms: Any) -> dict[str, Any]:
+    """Read the first form that fits as ``(args, kwargs)``, arguments, keywords or a lone argument."""
     names, spec = list(declared_inputs(program)), program.call_spec.in_spec
-    readings: list[Any] = [call, (call, {}), ((), call), ((call,), {})]
+    readings: list[Any] = []
+    for call in forms:
+        readings += [call, (call, {}), ((), call), ((call,), {})]
     for reading in readings:
         if (flat := leaves_if_shaped_like(spec, reading)) is not None:
             return dict(zip(names, flat, strict=True))
@@ -102,7 +101,7 @@ def _plausible_size(program: ExportedProgram, size: sizes.Size) -> int:
 
 
 def laid_out_like(model: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """The values, with their axes in memory in the order of the model's."""
+    """Return the values with their axes in memory in the order of the model's."""
     strides = [sizes.hint(stride) for stride in model.stride()]
     if 0 in strides:
         return values

@@ -1,54 +1,101 @@
-"""Running one method of whatever is to stand in for the original, and comparing it with the reference."""
+"""Running whatever is to stand in for the original, and comparing it with the reference."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from torch.export import ExportedProgram
 
+from exportslim.errors import InputError
 from exportslim.lowering import Lowered
 from exportslim.pipeline import Result
 from exportslim.verification.comparison import Mismatch, compare
-from exportslim.verification.instance import Instance
-from exportslim.verification.observation import CallFailed, observe
-from exportslim.verification.on_runtime import Session
+from exportslim.verification.execution import Execution
+from exportslim.verification.instance import Instance, guard_of
+from exportslim.verification.observation import CallFailed, observe, observe_file
+from exportslim.verification.on_runtime import Session, obstacle_to_running
 from exportslim.verification.reference import Reference
 
 Candidate: TypeAlias = ExportedProgram | Result | Lowered
+# The name of a method, with the reference for some successive calls of it.
+Turn: TypeAlias = tuple[str, Reference]
 
 
 @dataclass(frozen=True)
 class Findings:
-    """Of a method that agrees. ``gaps`` has the names of the values that were not compared, by reason."""
+    """What the check of one turn covered, when it found no difference.
 
+    Attributes:
+        subject: What was run, in words.
+        gaps: The names of the values that were not compared, by reason.
+        caveat: A sentence on what this machine could not show.
+    """
+
+    subject: str
     largest_error: float
     gaps: Mapping[str, set[str]] = field(default_factory=dict)
+    caveat: str | None = None
 
 
 def program_of(candidate: ExportedProgram | Result) -> ExportedProgram:
     return candidate.program if isinstance(candidate, Result) else candidate
 
 
-def check_method(name: str, reference: Reference, candidate: Candidate) -> Findings:
-    """Raises ``Mismatch`` at the first difference."""
+def check_turns(turns: Sequence[Turn], candidate: Candidate) -> list[Findings]:
+    """Run the turns in order from the initial state, and raise ``Mismatch`` at the first difference."""
     if isinstance(candidate, Lowered):
-        with Session(candidate) as session:
-            return check_in_session(name, reference, session)
+        return _check_file(turns, candidate)
+    ((_, reference),), program = turns, program_of(candidate)
     with _as_mismatch(reference):
-        seen = observe(reference.program, Instance(program_of(candidate)), reference.calls)
-    return Findings(compare(reference, seen))
+        seen = observe(Instance(program, guard_of(program)), reference.calls)
+    return [Findings("the new program", compare(reference, seen))]
 
 
-def check_in_session(name: str, reference: Reference, session: Session) -> Findings:
+def _check_file(turns: Sequence[Turn], lowered: Lowered) -> list[Findings]:
+    if obstacle := obstacle_to_running(lowered):
+        return _check_in_pytorch(turns, lowered, obstacle)
+    caveat = lowered.target.unchecked_on_host() if lowered.target.unchecked_on_host else None
+    try:
+        return [replace(each, caveat=caveat) for each in _check_on_runtime(turns, lowered)]
+    except Mismatch as mismatch:
+        if not (caveat and mismatch.meets_non_finite_values):
+            raise
+        return _check_in_pytorch(turns, lowered, f"{caveat} On this machine: {mismatch}")
+
+
+def _check_on_runtime(turns: Sequence[Turn], lowered: Lowered) -> list[Findings]:
+    with Session(lowered) as session:
+        return [_check_turn(turn, session, "the .pte on the runtime") for turn in turns]
+
+
+def _check_in_pytorch(turns: Sequence[Turn], lowered: Lowered, obstacle: str) -> list[Findings]:
+    """Check the graphs that were emitted, which shows every fault but those of kernels and backends."""
+    execution = Execution({name: lowered.edge_programs[name] for name, _ in turns}, is_isolated=True)
+    caveat = f"{obstacle} So the file's kernels and what its backends compiled are unchecked."
+    try:
+        found = [_check_turn(turn, execution, "the graph of the .pte, run in PyTorch,") for turn in turns]
+    except Mismatch as mismatch:
+        if isinstance(cause := mismatch.__cause__, NotImplementedError):
+            raise InputError(
+                f"{obstacle} Its graph has an operator that PyTorch cannot run either. "
+                "Verify the result of optimize for that target instead."
+            ) from cause
+        raise
+    return [replace(each, caveat=caveat) for each in found]
+
+
+def _check_turn(turn: Turn, runner: Session | Execution, subject: str) -> Findings:
+    method, reference = turn
     with _as_mismatch(reference):
-        seen, hidden = session.observe(name, reference)
+        seen = observe_file(runner, method, reference.calls, reference.observations)
+    hidden = {name for each in reference.observations for name in each.written if name.startswith("state")}
     random = reference.random_values - hidden
     gaps = {
         "The runtime shows only through later outputs": hidden,
         "The runtime draws its own random numbers for": random,
     }
-    return Findings(compare(reference, seen, hidden | random), gaps)
+    return Findings(subject, compare(reference, seen, hidden | random), gaps)
 
 
 @contextlib.contextmanager

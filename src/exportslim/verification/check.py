@@ -10,16 +10,17 @@ from torch.export import ExportedProgram
 from exportslim.analysis.aliases import written_state
 from exportslim.errors import InputError, VerificationError
 from exportslim.lowering import Lowered
-from exportslim.verification.calls import example_call, given_calls, varied_calls
-from exportslim.verification.candidate import Candidate, Findings, check_in_session, check_method, program_of
+from exportslim.verification.calls import Call, example_call, varied_calls
+from exportslim.verification.candidate import Candidate, Findings, Turn, check_turns, program_of
 from exportslim.verification.comparison import Mismatch
 from exportslim.verification.diagnosis import diagnose
+from exportslim.verification.execution import Programs
+from exportslim.verification.inputs import read_calls
 from exportslim.verification.interface import check_interface
-from exportslim.verification.on_runtime import Session, obstacle_to_running
 from exportslim.verification.other_sizes import resized_calls
 from exportslim.verification.positions import unreached_slots, with_later_positions
 from exportslim.verification.reference import Reference
-from exportslim.verification.sequence import is_sequence, references_in_turn
+from exportslim.verification.sequence import turns_of
 
 
 @dataclass(frozen=True)
@@ -28,20 +29,33 @@ class Verification:
 
     Attributes:
         calls: The inputs of each call, in words.
-        largest_error: In any float, relative to the element plus its tensor's median magnitude.
+        largest_error: The largest difference between the two programs in any one float, relative to the
+            element plus its tensor's median magnitude.
         unreached: The branches and loop bodies of the original that no call ran.
         unchecked: All else that was left out, and why.
+        subject: What was run and compared with the original, in words.
     """
 
     calls: tuple[str, ...]
     largest_error: float
     unreached: tuple[str, ...]
     unchecked: tuple[str, ...]
+    subject: str = "the new program"
 
     def __str__(self) -> str:
+        return self.describe()
+
+    def describe(self, original: str = "the original program") -> str:
+        """Return the verdict in sentences, with these words for the program that served as the original."""
+        calls = f"{len(self.calls)} call{'s' * (len(self.calls) > 1)}"
         inputs = "; ".join(dict.fromkeys(self.calls))
-        agreement = f"largest relative error {self.largest_error:.1e}" if self.largest_error else "exactly"
-        lines = [f"Same results ({agreement}) in {len(self.calls)} calls, on {inputs}."]
+        lines = [
+            f"Same results: {self.subject} matches {original} in {calls}, on {inputs}.",
+            f"The worst single element of the two differs by {self.largest_error:.1e} of its size, which is "
+            "within the allowance for rounding."
+            if self.largest_error
+            else "The two agree exactly.",
+        ]
         return "\n".join([*lines, *(f"Never reached: {body}" for body in self.unreached), *self.unchecked])
 
 
@@ -58,88 +72,87 @@ def verify(
     Args:
         original: A program, or the dict of methods that was given to ``lower``.
         optimized: A program, or the result of ``optimize`` or ``lower``.
-        inputs: One call or a list of successive calls; for several methods, a dict of those by method,
-            or a list of ``(method, call)`` to run in turn on shared state.
+        inputs: One call, or an iterable of successive calls. For several methods, a dict of those by method,
+            or ``(method, call)`` pairs to run in turn on shared state.
             By default the example inputs, other sizes of their dynamic dimensions, and later positions.
         tolerance: The largest relative error to accept. By default, what rounding does to the original.
         bisect: Whether to make a faulty result of ``optimize`` or ``lower`` again, to find the cause.
     """
-    methods, inputs_of = _methods(original, optimized, inputs)
+    methods = _methods(original, optimized)
     if tolerance is not None and not tolerance >= 0:
         raise InputError(f"The tolerance is {tolerance}. Pass a relative error of 0 or more, such as 1e-4.")
-    if isinstance(optimized, Lowered) and (obstacle := obstacle_to_running(optimized)):
-        raise InputError(f"{obstacle} Verify the result of optimize for that target instead.")
-    if isinstance(optimized, Lowered) and not isinstance(original, ExportedProgram) and is_sequence(inputs):
-        return _verify_in_turn(methods, optimized, inputs, tolerance)
+    if isinstance(original, ExportedProgram):
+        inputs = {"forward": inputs}
+    if inputs is None or isinstance(inputs, Mapping):
+        return _verify_each_alone(methods, optimized, inputs or {}, tolerance, bisect)
+    return _verify_in_turn(methods, optimized, read_calls(methods, inputs), tolerance)
+
+
+def _verify_each_alone(
+    methods: Programs, optimized: Candidate, inputs: Mapping[str, Any], tolerance: float | None, bisect: bool
+) -> Verification:
+    if unknown := inputs.keys() - methods.keys():
+        raise InputError(f"The inputs name {sorted(unknown)}, but the methods are {sorted(methods)}.")
     is_lowered = isinstance(optimized, Lowered)
     references = {
-        name: _reference(program, inputs_of.get(name), tolerance, is_lowered)
+        name: _reference(program, inputs.get(name), tolerance, is_lowered)
         for name, program in methods.items()
     }
-    findings = {}
+    findings = []
     for name, reference in references.items():
-        prefix = f"{name}: " if len(references) > 1 else ""
         try:
-            findings[name] = check_method(name, reference, optimized)
+            findings += check_turns([(name, reference)], optimized)
         except Mismatch as mismatch:
+            prefix = f"{name}: " if len(references) > 1 else ""
             causes = diagnose(references, name, optimized, mismatch, bisect)
             raise VerificationError(" ".join([f"{prefix}{mismatch}", *causes])) from mismatch.__cause__
         if not isinstance(optimized, Lowered):
             check_interface(reference.program, program_of(optimized), reference.calls[0])
-    coverage = _coverage([(name, references[name], findings[name]) for name in references])
-    if not (shared := _shared_state(references)):
-        return coverage
-    gap = f"Each method ran alone, so none saw another's writes to: {_some_of(shared)}"
-    return replace(coverage, unchecked=(*coverage.unchecked, gap))
+    shared = _shared_state(references)
+    gaps = [f"Each method ran alone, so none saw another's writes to: {_some_of(shared)}"] if shared else []
+    return _coverage(list(references.items()), findings, gaps)
 
 
 def _verify_in_turn(
-    methods: Mapping[str, ExportedProgram], lowered: Lowered, inputs: Any, tolerance: float | None
+    methods: Programs, lowered: Candidate, calls: list[Call], tolerance: float | None
 ) -> Verification:
-    checked: list[tuple[str, Reference, Findings]] = []
-    with Session(lowered) as session:
-        for name, reference in references_in_turn(methods, inputs, tolerance):
-            try:
-                checked.append((name, reference, check_in_session(name, reference, session)))
-            except Mismatch as mismatch:
-                earlier = sum(len(each.calls) for _, each, _ in checked)
-                raise VerificationError(
-                    f"{name}, after {earlier} earlier calls: {mismatch}"
-                ) from mismatch.__cause__
-    coverage = _coverage(checked)
-    unused = [f"No call ran the method {name}" for name in methods if name not in dict(inputs)]
-    return replace(coverage, unchecked=(*coverage.unchecked, *unused))
+    turns = list(turns_of(methods, calls, tolerance))
+    try:
+        findings = check_turns(turns, lowered)
+    except Mismatch as mismatch:
+        failed = [reference for _, reference in turns].index(mismatch.reference)
+        earlier = sum(len(reference.calls) for _, reference in turns[:failed])
+        message = f"{turns[failed][0]}, after {earlier} earlier calls: {mismatch}"
+        raise VerificationError(message) from mismatch.__cause__
+    unused = [f"No call ran the method {name}" for name in methods if name not in dict(turns)]
+    return _coverage(turns, findings, unused)
 
 
-def _methods(original: Any, optimized: Any, inputs: Any) -> tuple[dict[str, ExportedProgram], dict[str, Any]]:
+def _methods(original: Any, optimized: Any) -> Programs:
     if not isinstance(optimized, Candidate):
         raise InputError(
             f"Cannot verify a {type(optimized).__name__}. "
             "Pass an ExportedProgram, or what optimize or lower returned."
         )
-    if isinstance(original, ExportedProgram):
-        return {"forward": original}, {"forward": inputs}
-    is_methods = isinstance(original, Mapping) and all(
-        isinstance(p, ExportedProgram) for p in original.values()
-    )
-    if not (is_methods and original and isinstance(optimized, Lowered)):
+    is_several = isinstance(original, Mapping) and original and isinstance(optimized, Lowered)
+    methods = original if is_several else {"forward": original}
+    if not all(isinstance(each, ExportedProgram) for each in methods.values()):
         raise InputError(
             f"The original is a {type(original).__name__}. "
             "Pass the ExportedProgram, or the dict of them, that was given to optimize or lower."
         )
-    if is_sequence(inputs) and dict(inputs).keys() <= original.keys():
-        return dict(original), {}
-    if inputs is not None and not (isinstance(inputs, Mapping) and inputs.keys() <= original.keys()):
-        raise InputError(
-            f"For several methods, pass inputs as a dict with keys among {sorted(original)}, "
-            "or as a list of (method, call)."
-        )
-    return dict(original), dict(inputs or {})
+    if isinstance(optimized, Lowered) and (absent := sorted(methods.keys() - optimized.edge_programs.keys())):
+        names = ", ".join(sorted(optimized.edge_programs))
+        raise InputError(f"The file has no method {absent[0]!r}. Pass a dict of its methods: {names}.")
+    return methods
 
 
 def _reference(program: ExportedProgram, inputs: Any, tolerance: float | None, is_lowered: bool) -> Reference:
     if inputs is not None:
-        return Reference(program, given_calls(program, inputs), tolerance)
+        calls = read_calls(program, inputs)
+        # A lone call is made again, which shows what it left behind.
+        again = [replace(calls[0], optional=True)] if len(calls) == 1 else []
+        return Reference(program, calls + again, tolerance)
     example = example_call(program)
     others = varied_calls(example) + resized_calls(program, example, unbounded_may_grow=not is_lowered)
     # Coming back to the example shows what the calls before it left behind.
@@ -151,18 +164,21 @@ def _reference(program: ExportedProgram, inputs: Any, tolerance: float | None, i
     return extended
 
 
-def _coverage(checked: Sequence[tuple[str, Reference, Findings]]) -> Verification:
-    calls, unreached, unchecked = [], [], []
-    for name, reference, findings in checked:
-        prefix = f"{name}: " if len(checked) > 1 else ""
-        gaps = {**findings.gaps, "The calls do not reach both ends of": unreached_slots(reference)}
+def _coverage(turns: Sequence[Turn], findings: Sequence[Findings], other_gaps: list[str]) -> Verification:
+    calls, unreached = [], []
+    unchecked = [found.caveat for found in findings if found.caveat]
+    for (name, reference), found in zip(turns, findings, strict=True):
+        prefix = f"{name}: " if len(turns) > 1 else ""
+        gaps = {**found.gaps, "The calls do not reach both ends of": unreached_slots(reference)}
         gaps["No call changed"] = _unchanged_state(reference)
         listed = [f"{why}: {_some_of(names)}" for why, names in gaps.items() if names]
         calls += [prefix + call.description for call in reference.calls]
         unreached += [prefix + body for body in reference.unreached]
         unchecked += [prefix + gap for gap in reference.refused + listed]
-    largest = max(findings.largest_error for _, _, findings in checked)
-    return Verification(tuple(calls), largest, tuple(unreached), tuple(dict.fromkeys(unchecked)))
+    largest = max(found.largest_error for found in findings)
+    subject = " or ".join(dict.fromkeys(found.subject for found in findings))
+    all_gaps = tuple(dict.fromkeys(unchecked + other_gaps))
+    return Verification(tuple(calls), largest, tuple(unreached), all_gaps, subject)
 
 
 def _unchanged_state(reference: Reference) -> set[str]:
@@ -171,7 +187,7 @@ def _unchanged_state(reference: Reference) -> set[str]:
 
 
 def _shared_state(references: Mapping[str, Reference]) -> set[str]:
-    """The state that one method writes and another has too."""
+    """Return the state that one method writes and another has too."""
     return {
         f"state {name}"
         for writer, other in itertools.permutations(references.values(), 2)

@@ -23,11 +23,18 @@ class Mismatch(ExportslimError):
 
     def __init__(self, reference: Reference, index: int, fault: str, aspect: Aspect = Aspect.OTHER):
         super().__init__(f"In call {index + 1}, on {reference.calls[index].description}, {fault}.")
-        self.calls, self.aspect = reference.calls[: index + 1], aspect
+        self.reference, self.calls, self.aspect = reference, reference.calls[: index + 1], aspect
+
+    @property
+    def meets_non_finite_values(self) -> bool:
+        """Whether the original took, returned or wrote a NaN or an infinity in the calls so far."""
+        pairs = zip(self.calls, self.reference.observations, strict=False)
+        values = (x for call, seen in pairs for x in (*call.values, *seen.values.values()))
+        return any(isinstance(x, torch.Tensor) and not x.isfinite().all() for x in values)
 
 
 def compare(reference: Reference, seen: Sequence[Observation], unknown: Collection[str] = ()) -> float:
-    """Raises ``Mismatch`` at the first difference, or returns the largest error in a float.
+    """Raise ``Mismatch`` at the first difference, or return the largest error in a float.
 
     Args:
         unknown: The names of values that ``seen`` cannot show, or shows in dtype alone.

@@ -9,7 +9,7 @@ from exportslim.errors import InputError, summary_of
 from exportslim.lowering import Lowered, lower
 from exportslim.pipeline import Result
 from exportslim.verification.bisection import first_faulty_operator, first_faulty_pass
-from exportslim.verification.candidate import Candidate, check_method, program_of
+from exportslim.verification.candidate import Candidate, check_turns, program_of
 from exportslim.verification.comparison import Aspect, Mismatch
 from exportslim.verification.localization import describe, first_difference
 from exportslim.verification.observation import CallFailed
@@ -19,7 +19,7 @@ from exportslim.verification.reference import Reference
 def diagnose(
     references: Mapping[str, Reference], method: str, candidate: Candidate, mismatch: Mismatch, bisect: bool
 ) -> list[str]:
-    """Sentences on the cause of a mismatch in one method. Only with ``bisect`` is anything made again."""
+    """Return sentences on the cause of a mismatch. Only with ``bisect`` is anything made again."""
     reference = references[method]
     operator = _operator_in_graph(reference, method, candidate, mismatch)
     sentences = [operator] if operator else []
@@ -50,19 +50,19 @@ def diagnose(
 
 
 def _operator_in_graph(reference: Reference, method: str, new: Candidate, mismatch: Mismatch) -> str | None:
-    """Of a ``.pte``, the graph that was emitted runs in PyTorch, which shows all faults but the runtime's."""
+    """Look for the operator in PyTorch. For a ``.pte``, that shows every fault but the runtime's."""
     if mismatch.aspect is Aspect.OTHER:
         return None
     program = new.edge_programs[method] if isinstance(new, Lowered) else program_of(new)
     try:
         by_sign = mismatch.aspect is Aspect.SIGN
         return first_difference(reference.explicit_program, program, mismatch.calls, by_sign)
-    except CallFailed:  # such as a loop in the form that only the runtime knows
+    except CallFailed:  # The graph has an operator that only the runtime knows.
         return None
 
 
 def _operator_on_runtime(reference: Reference, lowered: Lowered) -> list[str]:
-    """The runtime shows no value inside a delegate, so ever shorter starts of the program are lowered."""
+    """Lower ever shorter starts of the program, since the runtime shows no value inside a delegate."""
 
     def fails(start: ExportedProgram) -> bool:
         shorter = Reference(start, reference.calls, reference.tolerance)
@@ -86,7 +86,7 @@ def _made_again(
 
 def _fails(method: str, reference: Reference, candidate: Candidate) -> bool:
     try:
-        check_method(method, reference, candidate)
+        check_turns([(method, reference)], candidate)
     except Mismatch:
         return True
     return False

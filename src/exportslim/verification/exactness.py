@@ -2,10 +2,21 @@
 
 import networkx as nx
 import torch
-from torch.fx import GraphModule, Node
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
 
 from exportslim.graph.control_flow import bodies_of
-from exportslim.graph.nodes import arguments, is_tensor, name_of, operator_of, returned, tensors_of, value_of
+from exportslim.graph.nodes import (
+    arguments,
+    is_tensor,
+    name_of,
+    operator_of,
+    placeholders,
+    returned,
+    tensors_of,
+    value_of,
+)
 from exportslim.ops.effects import may_alias, written_by
 from exportslim.ops.families import CATS, EXPANDS, PERMUTES, RESHAPES, SLICES, SPLITS
 from exportslim.verification.distance import is_inexact
@@ -54,8 +65,9 @@ def defines_sign_of_zero(node: Node, has_negative_zeros: bool) -> bool:
     return only_moves(node) or name in _SIGNED_ARITHMETIC or (name in _EXTREMA and not has_negative_zeros)
 
 
-def rounded_nodes(module: GraphModule) -> set[Node]:
-    """The nodes of an unlifted program whose value, in any call, depends on float arithmetic."""
+def rounded_nodes(program: ExportedProgram) -> set[Node]:
+    """Return the nodes whose value, in any call, depends on float arithmetic."""
+    module, holders = program.graph_module, _holders(program)
     influence: nx.DiGraph = nx.DiGraph()
     influence.add_node(module)  # stands for the arithmetic
     for node in module.graph.nodes:
@@ -66,24 +78,34 @@ def rounded_nodes(module: GraphModule) -> set[Node]:
         while waiting:
             influence.add_edge(node, written := waiting.pop())
             waiting += may_alias(written)
+    for spec, result in zip(program.graph_signature.output_specs, returned(module.graph), strict=True):
+        kind = "input" if spec.kind is OutputKind.USER_INPUT_MUTATION else "state"
+        if holder := holders.get(f"{kind} {spec.target}"):
+            influence.add_edge(result, holder)
     return nx.descendants(influence, module)
 
 
-def exact_values(module: GraphModule, output_names: list[str]) -> set[str]:
-    """The outputs, inputs and state that only movement reaches, named as in an ``Observation``."""
-    holders = dict(zip(output_names, returned(module.graph), strict=True))
-    holders |= {f"input {node.name}": node for node in module.graph.find_nodes(op="placeholder")}
-    holders |= {f"state {node.target}": node for node in module.graph.find_nodes(op="get_attr")}
-    rounded = rounded_nodes(module)
-    return {name for name, node in holders.items() if node not in rounded}
+def exact_values(program: ExportedProgram, output_names: list[str]) -> set[str]:
+    """Return the outputs, inputs and state that only movement reaches, named as in an ``Observation``."""
+    results = returned(program.graph)
+    holders = dict(zip(output_names, results[len(results) - len(output_names) :], strict=True))
+    rounded = rounded_nodes(program)
+    return {name for name, node in (holders | _holders(program)).items() if node not in rounded}
+
+
+def _holders(program: ExportedProgram) -> dict[str, Node]:
+    pairs = zip(program.graph_signature.input_specs, placeholders(program.graph), strict=True)
+    return {f"state {spec.target}" if spec.target else f"input {node.name}": node for spec, node in pairs}
 
 
 def _rounds(node: Node) -> bool:
     if operator_of(node) is None:
-        is_float_arithmetic = node.op == "call_function" and isinstance(value_of(node), torch.SymFloat)
-        inner = (each for body in bodies_of(node) for each in body.graph.nodes)
-        return is_float_arithmetic or any(map(_rounds, inner))
-    if "val" not in node.meta:  # the copy by which an unlifted program writes its state, or an assertion
+        if bodies := bodies_of(node):
+            return any(_rounds(each) for body in bodies for each in body.graph.nodes)
+        # What is left computes on numbers, or wraps a custom operator or a delegate.
+        is_opaque = hasattr(node.target, "namespace")
+        return node.op == "call_function" and (is_opaque or isinstance(value_of(node), torch.SymFloat))
+    if "val" not in node.meta:  # This is an assertion.
         return False
     # A custom operator may compute in floats whatever it returns, as quantizing does.
     involved = [node, *node.all_input_nodes] if "::" in name_of(node) else [node]

@@ -1,108 +1,68 @@
-"""A program as a module with graphs and state of its own, so that running it disturbs nothing."""
+"""One program in an isolated execution, with hooks on its operators and a note of the bodies that ran."""
 
-import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import CodeGen, Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
-from exportslim.graph.control_flow import bodies_of, flow_of
-from exportslim.graph.copying import copy_module
+from exportslim.graph import private
 from exportslim.graph.journal import label_of, source_line_of
-from exportslim.graph.nodes import attribute_of, source_of
+from exportslim.verification.execution import Execution, Results, graphs_called_by, stored_in
+from exportslim.verification.trees import leaves_of
 
-# Called after an operator, with its result and its operands.
+# A hook is called after an operator, with its result and its operands.
 Hook: TypeAlias = Callable[[Any, list[Any]], None]
+# A guard takes a call's flat arguments, and raises if the program does not accept them.
+Guard: TypeAlias = Callable[..., Any]
 
 _BODY_NAMES = {"cond": ("the true branch", "the false branch"), "while_loop": ("the test", "the body")}
 
 
-class Instance:
-    """``start`` holds the program's own tensors, which are only read, and ``state`` the module's copies."""
+class Instance(Execution):
+    """``start`` holds the program's own tensors, which are only read, and ``tensors`` the copies that run."""
 
-    def __init__(self, program: ExportedProgram):
-        stored = {**program.state_dict, **program.constants}
-        targets = [spec.target for spec in program.graph_signature.input_specs if spec.target in stored]
-        copies = private_copies({name: stored[name] for name in targets})
-        self.start = plain_tensors({name: stored[name] for name in copies})
-        self.state = plain_tensors(copies)
-        self.module: Any = ExportedProgram.module(program)  # a delegate overrides it with a stand-in
-        for name, value in copies.items():
-            self._install(name, value)
-        for name, child in list(self.module.named_children()):
-            if isinstance(child, GraphModule):
-                setattr(self.module, name, copy_module(child))
-        self._unreached: dict[GraphModule, str] = {}
-        self._watch(self.module)
+    def __init__(self, program: ExportedProgram, guard: Guard | None = None):
+        super().__init__({"forward": program}, is_isolated=True)
+        self.program, self._guard = program, guard
+        self.start, self.tensors = plain_tensors(stored_in(program)), plain_tensors(self._stored["forward"])
+        self._unreached = dict(_described_bodies(program.graph))
+        self._hooks: list[Callable[[Node], Hook | None]] = []
 
     @property
     def unreached(self) -> list[str]:
         """The bodies of control flow that no call has run so far."""
         return list(self._unreached.values())
 
-    @property
-    def graphs(self) -> list[Graph]:
-        return [module.graph for module in _with_bodies(self.module)]
-
     def add_hooks(self, hook_for: Callable[[Node], Hook | None]) -> None:
-        """Have each call followed by its hook, which runs before any that was added earlier."""
-        for module in list(_with_bodies(self.module)):
-            for node in list(module.graph.nodes):
-                if node.op == "call_function" and "val" in node.meta and (hook := hook_for(node)):
-                    with module.graph.inserting_after(node):
-                        module.graph.call_function(hook, (node, node.all_input_nodes))
-            module.recompile()
+        """Have each operator followed by its hook, which runs before any that was added earlier."""
+        self._hooks.insert(0, functools.cache(hook_for))
 
-    def open_delegates(self) -> None:
-        """Call the graph that each delegate was made from in its place, so that hooks reach inside."""
-        for module in list(_with_bodies(self.module)):
-            for node in module.graph.nodes:
-                if label_of(node) == "executorch_call_delegate":
-                    inner = Instance(attribute_of(source_of(node)).original_module).module
-                    inner.graph.set_codegen(CodeGen())  # flat arguments and results
-                    inner.validate_inputs = False
-                    inner.recompile()
-                    module.add_module(name := f"inside_{node.name}", inner)
-                    node.op, node.target, node.args = "call_module", name, node.args[1:]
-            module.recompile()
+    def __call__(self, *arguments: Any) -> Results:
+        if self._guard:
+            self._guard(*arguments)
+        return self.run("forward", arguments, self._watch)
 
-    def _install(self, name: str, value: Any) -> None:
-        path, _, field = name.rpartition(".")
-        owner = self.module.get_submodule(path)
-        if isinstance(getattr(owner, field, None), torch.nn.Parameter):
-            value = torch.nn.Parameter(value, requires_grad=False)
-        setattr(owner, field, value)
-
-    def _watch(self, module: GraphModule) -> None:
-        for node in module.graph.nodes:
-            for position, body in enumerate(bodies_of(node)):
-                self._unreached[body] = _describe(node, position)
-                body.register_forward_pre_hook(self._reached)
-                self._watch(body)
-
-    def _reached(self, body: GraphModule, _: object) -> None:
-        self._unreached.pop(body, None)
+    def _watch(self, node: Node, args: tuple, kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
+        self._unreached.pop(node.graph, None)
+        result = run(args, kwargs)
+        if node.op == "call_function" and "val" in node.meta:
+            for hook in filter(None, (hook_for(node) for hook_for in self._hooks)):
+                hook(result, leaves_of((args, kwargs)))
+        return result
 
 
-def graphs_called_by(node: Node) -> list[GraphModule]:
-    """Leaves out the bodies that torch may run under ``vmap``, where a hook sees no plain values."""
-    if node.op == "call_module":
-        return [called] if isinstance(called := attribute_of(node), GraphModule) else []
-    is_called_plainly = flow_of(node) or label_of(node).startswith(("wrap_", "invoke_", "switch"))
-    return bodies_of(node) if is_called_plainly else []
-
-
-def _with_bodies(module: GraphModule) -> Iterator[GraphModule]:
-    yield module
-    for node in module.graph.nodes:
-        for body in graphs_called_by(node):
-            yield from _with_bodies(body)
+def guard_of(program: ExportedProgram) -> Guard | None:
+    """Return the check of inputs that the program's module makes. torch makes none without example inputs."""
+    module = program.module()
+    calls = filter(private.is_guard_call, module.graph.nodes)
+    return next((module.get_submodule(str(node.target)) for node in calls), None)
 
 
 def plain_tensors(values: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
-    """The tensors among the values. A subclass, such as a quantized weight, counts as those that it holds."""
+    """Return the tensors among the values. A subclass, such as a quantized weight, counts as its parts."""
     found: dict[str, torch.Tensor] = {}
     for name, value in values.items():
         if hasattr(value, "__tensor_flatten__"):
@@ -113,13 +73,10 @@ def plain_tensors(values: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
     return found
 
 
-def private_copies(values: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Copies with the same strides, that share memory with each other as the originals do."""
-    return copy.deepcopy({k: v.detach() if isinstance(v, torch.Tensor) else v for k, v in values.items()})
-
-
-def _describe(call: Node, position: int) -> str:
-    names = _BODY_NAMES.get(label_of(call), ())
-    body = names[position] if position < len(names) else f"body {position}"
-    source = source_line_of(call)
-    return f"{body} of {call.name}" + (f" ({source})" if source else "")
+def _described_bodies(graph: Graph) -> Iterator[tuple[Graph, str]]:
+    for call in graph.nodes:
+        for position, body in enumerate(graphs_called_by(call)):
+            names, source = _BODY_NAMES.get(label_of(call), ()), source_line_of(call)
+            name = names[position] if position < len(names) else f"body {position}"
+            yield body.graph, f"{name} of {call.name}" + (f" ({source})" if source else "")
+            yield from _described_bodies(body.graph)

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch.export import ExportedProgram
@@ -11,12 +10,13 @@ from torch.export import ExportedProgram
 from exportslim.errors import VerificationError
 from exportslim.graph import private, sizes
 from exportslim.verification.calls import Call, declared_inputs
+from exportslim.verification.instance import Guard, guard_of
 from exportslim.verification.other_sizes import calls_of_many_sizes, extents_of
 from exportslim.verification.trees import containers_of
 
 
 def check_interface(original: ExportedProgram, new: ExportedProgram, call: Call) -> None:
-    """Raises if the nesting of the results changed, a range of sizes shrank, or a guard was added."""
+    """Raise if the nesting of the results changed, a range of sizes shrank, or a guard was added."""
     before, after = (containers_of(program.call_spec.out_spec) for program in (original, new))
     for old_container, new_container in zip(before, after, strict=False):
         if old_container != new_container:
@@ -47,23 +47,16 @@ def _range_of(program: ExportedProgram, size: sizes.Size) -> tuple[float, float]
 def _added_guards(original: ExportedProgram, new: ExportedProgram, call: Call) -> Iterator[str]:
     if not (probes := calls_of_many_sizes(original, call)):
         return
-    old_guard, new_guard = _guard_of(original), _guard_of(new)
+    old_guard, new_guard = guard_of(original), guard_of(new)
     if old_guard and new_guard:
         for probe in probes:
             if (refusal := _refusal(new_guard, probe)) and not _refusal(old_guard, probe):
                 yield f"it refuses {probe.description} ({refusal})"
 
 
-def _guard_of(program: ExportedProgram) -> Callable[..., Any] | None:
-    """Torch checks guards only for a program with example inputs."""
-    module = program.module()
-    calls = filter(private.is_guard_call, module.graph.nodes)
-    return next((module.get_submodule(str(node.target)) for node in calls), None)
-
-
-def _refusal(guard: Callable[..., Any], call: Call) -> str | None:
+def _refusal(guard: Guard, call: Call) -> str | None:
     try:
-        guard(*call.arguments.values())
+        guard(*call.values)
     except (AssertionError, ZeroDivisionError) as refusal:
         return str(refusal)
     return None

@@ -21,7 +21,8 @@ from exportslim.report.lowering_facts import describe_call
 from exportslim.verification.calls import Call
 from exportslim.verification.distance import always_allowed, distance, finite_magnitudes, opposite_zeros
 from exportslim.verification.exactness import rounded_nodes
-from exportslim.verification.instance import Hook, Instance, graphs_called_by
+from exportslim.verification.execution import graphs_called_by
+from exportslim.verification.instance import Hook, Instance
 from exportslim.verification.observation import observe
 from exportslim.verification.rounding import MARGIN, round_differently
 
@@ -29,7 +30,7 @@ _HIGHEST_RANK_PERMUTED = 5
 
 
 def describe(node: Node) -> str:
-    """The operator, with its module and its line of source where they are known."""
+    """Return the operator, with its module and its line of source where they are known."""
     node = source_of(node) if is_getitem(node) else node
     return describe_call(label_of(node), module_of(node), source_line_of(node))
 
@@ -37,7 +38,7 @@ def describe(node: Node) -> str:
 def first_difference(
     original: ExportedProgram, new: ExportedProgram, calls: Sequence[Call], by_sign: bool
 ) -> str | None:
-    """A sentence on where the last of the calls first differs, or None if it does not.
+    """Return a sentence on where the last of the calls first differs, or None if it does not.
 
     Args:
         by_sign: Whether the fault is in the sign of a zero, which is otherwise ignored.
@@ -75,31 +76,24 @@ class _Value:
 
 
 class _Trace:
-    """What each operator gave in the last call, in order of execution. Of a loop, the first trip."""
+    """What each operator gave in the last call, in order of execution. Of a loop, it keeps the first trip."""
 
     def __init__(self, program: ExportedProgram, calls: Sequence[Call], is_disturbed: bool = False):
         self.results: dict[Node, _Value] = {}
-        self._instance = instance = Instance(program)
-        instance.open_delegates()
-        self.module = instance.module
-        self.places = {
-            node: (index, node.name) for index, each in enumerate(instance.graphs) for node in each.nodes
-        }
-        self._operands = {node: _operands(node) for node in self.places}
-        self._roots = [output_node(self.module.graph), *filter(written_by, self.module.graph.nodes)]
-        self.rounded = rounded_nodes(self.module)
-        observe(program, instance, calls[:-1])
+        self.graph, self.rounded, instance = program.graph, rounded_nodes(program), Instance(program)
+        observe(instance, calls[:-1])
         instance.add_hooks(self._recorder)
         if is_disturbed:
             round_differently(instance, seed=0)
-        given = [*calls[-1].arguments.values(), *instance.start.values()]
+        given = [*calls[-1].values, *instance.start.values()]
         self.given = [_Value(x.detach()) for x in given if _is_comparable(x)]
-        observe(program, instance, calls[-1:])
+        observe(instance, calls[-1:])
         self.values = [*self.results.values(), *self.given]
 
     def unmatched(self, is_matched: Callable[[Node], bool]) -> list[Node]:
-        """The operators, in order, that reach an output or a write through unmatched results alone."""
-        found, visited, waiting = set(), set(), list(self._roots)
+        """Return the operators, in order, that reach an output or a write through unmatched results alone."""
+        found, visited = set(), set()
+        waiting = [output_node(self.graph), *filter(written_by, self.graph.nodes)]
         while waiting:
             if (node := waiting.pop()) in visited:
                 continue
@@ -108,7 +102,7 @@ class _Trace:
                 if is_matched(node):
                     continue
                 found.add(node)
-            waiting += self._operands.get(node, ())
+            waiting += _operands(node)
         return [node for node in self.results if node in found]
 
     def has_counterpart(self, other: Node, value: _Value) -> bool:
@@ -138,11 +132,11 @@ def _is_comparable(value: Any) -> bool:
 
 
 def _allowed_errors(exact: _Trace, disturbed: _Trace) -> dict[Node, float]:
-    others = {disturbed.places[node]: value.tensor for node, value in disturbed.results.items()}
+    others = {node: value.tensor for node, value in disturbed.results.items()}
     allowed = dict.fromkeys(exact.results, 0.0)
     for node, value in exact.results.items():
-        if node in exact.rounded or node.graph is not exact.module.graph:
-            other = others.get(exact.places[node])
+        if node in exact.rounded or node.graph is not exact.graph:
+            other = others.get(node)
             is_alike = other is not None and other.shape == value.tensor.shape
             honest = distance(value.tensor, other).largest if other is not None and is_alike else 0
             allowed[node] = max(always_allowed(value.tensor.dtype), MARGIN * honest)
@@ -162,7 +156,7 @@ def _match(want: _Value, got: _Value, allowed: float, by_sign: bool) -> bool:
 
 
 def _arrangements(tensor: torch.Tensor, shape: torch.Size) -> Iterator[torch.Tensor]:
-    """The tensor in this shape: reshaped, and then with its axes in each order that fits."""
+    """Yield the tensor in this shape: reshaped, and then with its axes in each order that fits."""
     yield tensor.reshape(shape)
     if tensor.dim() <= _HIGHEST_RANK_PERMUTED:
         others = itertools.islice(itertools.permutations(range(tensor.dim())), 1, None)

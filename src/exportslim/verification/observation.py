@@ -1,19 +1,21 @@
 """All that a caller can see of a program, call after call."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
-from exportslim.errors import ExportslimError, InputError, summary_of
+from exportslim.errors import ExportslimError, InputError, is_out_of_memory, summary_of
 from exportslim.graph import private
 from exportslim.graph.signature import bytes_by_element, is_plain
-from exportslim.verification.calls import Call, nested
+from exportslim.verification.calls import Call
 from exportslim.verification.distance import opposite_zeros
-from exportslim.verification.instance import Instance, private_copies
+from exportslim.verification.execution import Execution
+from exportslim.verification.instance import Instance
+from exportslim.verification.on_runtime import Session
 from exportslim.verification.trees import named_leaves
 
 _FORMATS = {
@@ -25,7 +27,7 @@ _FORMATS = {
 
 @dataclass(frozen=True)
 class Observation:
-    """One call. The runtime shows values alone, so it leaves the other fields empty.
+    """What one call did. The runtime shows values alone, so it leaves the other fields empty.
 
     Attributes:
         outputs: By names such as ``output[0]``.
@@ -58,18 +60,14 @@ class CallFailed(ExportslimError):
 def attempt(index: int) -> Iterator[None]:
     try:
         yield
-    except InputError:
-        raise
     except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
         raise CallFailed(index, error) from error
 
 
 def observe(
-    program: ExportedProgram,
-    instance: Instance,
-    calls: Sequence[Call],
-    seed: int = 0,
-    with_state: bool = True,
+    instance: Instance, calls: Sequence[Call], seed: int = 0, with_state: bool = True
 ) -> list[Observation]:
     """Make the calls in order, each on copies of its arguments."""
     seen: list[Observation] = []
@@ -77,17 +75,18 @@ def observe(
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
         for index, call in enumerate(calls):
-            arguments = private_copies(call.arguments)
-            args, kwargs = nested(program, arguments)
             with attempt(index):
-                outputs = named_leaves("output", instance.module(*args, **kwargs))
+                results = instance(*call.values)
+                outputs = named_leaves(
+                    "output", instance.program.call_spec.out_spec.unflatten(results.outputs)
+                )
             tensors = _tensors(outputs)
-            inputs = _tensors(arguments)
+            inputs = _tensors(dict(zip(call.arguments, results.arguments, strict=True)))
             written = _changed("input", call.arguments, inputs)
             if with_state:
-                written |= _changed("state", instance.start, instance.state)
+                written |= _changed("state", instance.start, instance.tensors)
             others = [(f"input {name}", x) for name, x in inputs.items()]
-            others += [("the program's state", x) for x in instance.state.values()]
+            others += [("the program's state", x) for x in instance.tensors.values()]
             others += [("an earlier call's output", x) for x in earlier]
             snapshot = outputs | {name: x.clone() for name, x in tensors.items()}
             formats = {name: _formats(x) for name, x in tensors.items()}
@@ -97,8 +96,32 @@ def observe(
     return seen
 
 
+def observe_file(
+    runner: Session | Execution, method: str, calls: Sequence[Call], wanted: Sequence[Observation]
+) -> list[Observation]:
+    """Make the calls on a lowered method. Its results are flat, so they take the names of the wanted ones."""
+    seen = []
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        for index, (call, want) in enumerate(zip(calls, wanted, strict=True)):
+            with attempt(index):
+                results = runner.run(method, call.values)
+            names = itertools.chain(want.outputs, (f"extra output {n}" for n in itertools.count()))
+            returned = zip(names, results.outputs, strict=False)
+            outputs = {name: _as_eager(value, want.outputs.get(name)) for name, value in returned}
+            inputs = _tensors(dict(zip(call.arguments, results.arguments, strict=True)))
+            seen.append(Observation(outputs, _changed("input", call.arguments, inputs)))
+    return seen
+
+
+def _as_eager(value: Any, like: Any) -> Any:
+    """Return a copy of an output, as a number if PyTorch gives one, since ExecuTorch may give a tensor."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return type(like)(value.item()) if isinstance(like, int | float) and value.numel() == 1 else value.clone()
+
+
 def identical(a: Any, b: Any) -> bool:
-    """Equal in every element, with NaN equal to NaN and -0.0 unequal to 0.0."""
+    """Whether all elements are equal, with NaN equal to NaN and -0.0 unequal to 0.0."""
     if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
         return type(a) is type(b) and (repr(a) == repr(b) if isinstance(a, float) else a == b)
     if a.shape != b.shape or a.dtype != b.dtype:

@@ -1,10 +1,10 @@
-"""Observing a ``.pte`` on the real runtime, which returns values and hides its state."""
+"""Running a ``.pte`` on the real runtime, loaded as an app loads it."""
 
 import contextlib
+import functools
 import inspect
-import itertools
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,37 +12,41 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from exportslim.backends.registry import with_lowering
 from exportslim.backends.target import Target
+from exportslim.graph.control_flow import nodes_at_any_depth
+from exportslim.graph.nodes import attribute_of
 from exportslim.lowering import Lowered
-from exportslim.runtime import LoadedMethod, get_runtime
+from exportslim.runtime import get_runtime
 from exportslim.verification import private
 from exportslim.verification.calls import declared_inputs
-from exportslim.verification.observation import Observation, attempt
-from exportslim.verification.reference import Reference
+from exportslim.verification.execution import Results, stored_in, written_by_any
+
+_CPU_BACKEND, _WEIGHTS_CACHE = "XnnpackBackend", "weight_cache_enabled"
 
 
-def runs_here(target: Target) -> bool:
-    return with_lowering(target).runs_on_host
+def obstacle_for_target(target: Target) -> str | None:
+    return None if target.runs_on_host else f"A .pte for {target.name} does not run on this machine."
 
 
 def obstacle_to_running(lowered: Lowered) -> str | None:
-    """Why a ``.pte`` that may well be right cannot run in this process."""
-    if not runs_here(lowered.target):
-        return f"A .pte for {lowered.target.name} does not run on this machine."
+    """Return why a ``.pte`` that may well be right cannot run in this process, or None if it can."""
+    if obstacle := obstacle_for_target(lowered.target):
+        return obstacle
     from exportslim.lowering.diagnostics import missing_kernels
     from exportslim.lowering.kernels import Kernels
 
-    if missing := missing_kernels(lowered.edge_programs, Kernels()):
-        return f"The runtime in this process cannot run {missing[0]}"
     runtime = get_runtime()
+    if lacking := sorted(set(_backends_of(lowered)) - set(runtime.backend_registry.registered_backend_names)):
+        return f"The runtime on this machine has no {' and no '.join(lacking)}."
+    if missing := missing_kernels(lowered.edge_programs, Kernels()):
+        return f"The runtime on this machine cannot run {missing[0]}"
     if lowered.data_files and "data_path" not in inspect.signature(runtime.load_program).parameters:
         return f"This runtime's Python API takes no data file, and the result has {len(lowered.data_files)}."
     return None
 
 
 def runtime_inputs(arguments: Iterable[Any]) -> list[Any]:
-    """The runtime takes tensors that are contiguous or channels-last, and no others."""
+    """Return the arguments with each tensor contiguous or channels-last, as the runtime requires."""
     return [
         x.contiguous()
         if isinstance(x, torch.Tensor) and not x.is_contiguous(memory_format=torch.channels_last)
@@ -51,52 +55,82 @@ def runtime_inputs(arguments: Iterable[Any]) -> list[Any]:
     ]
 
 
+def needs_shared_arenas(lowered: Lowered) -> bool:
+    programs = lowered.edge_programs
+    holders = ([x for x in programs.values() if name in stored_in(x)] for name in written_by_any(programs))
+    return any(len(each) > 1 for each in holders)
+
+
 class Session(contextlib.ExitStack):
-    """A loaded ``.pte``, whose methods keep their state from one observation to the next."""
+    """A loaded ``.pte``, which runs as an ``Execution`` does and keeps its state from call to call.
 
-    def __init__(self, lowered: Lowered):
+    It is held by the runtime's default ``Module``, which gives each method arenas of its own, unless its
+    methods share state or ``shares_arenas`` is set. Closing the session frees the file's memory.
+    """
+
+    def __init__(self, lowered: Lowered, shares_arenas: bool = False):
         super().__init__()
-        self._lowered = lowered
-        self._loaded: LoadedMethod | None = None
+        self._pte = lowered.buffer
+        self._data = private.merged_data(list(lowered.data_files.values())) if lowered.data_files else None
+        self._shares_arenas = shares_arenas or needs_shared_arenas(lowered)
+        self._written_inputs = {name: _written_inputs(each) for name, each in lowered.edge_programs.items()}
+        self._load_method: Callable[[str], Any] | None = None
+        self._methods: dict[str, Any] = {}
+        self.callback(self._unload)
 
-    def observe(self, method: str, reference: Reference) -> tuple[list[Observation], set[str]]:
-        """What each call returns, and the names of the writes that do not show."""
-        with attempt(0):
-            self._loaded = self._loaded.beside(method) if self._loaded else self._load(method)
-        inputs = _returned_inputs(self._lowered.edge_programs[method], reference)
-        return _observe(self._loaded, reference, inputs)
+    def run(self, method: str, arguments: Iterable[Any]) -> Results:
+        after, written = list(arguments), self._written_inputs[method]
+        copies = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in runtime_inputs(after)]
+        with _weights_cache_on():
+            if method not in self._methods:
+                self._load_method = self._load_method or self._loader()
+                self._methods[method] = self._load_method(method)
+            results = self._methods[method](copies)
+        for position, value in zip(written, results, strict=False):
+            after[position] = value
+        return Results(results[len(written) :], after)
 
-    def _load(self, method: str) -> LoadedMethod:
-        if not self._lowered.data_files:
-            return LoadedMethod(self._lowered.buffer, method)
+    def reload_methods(self) -> None:
+        """Have each method loaded again. Shared arenas keep what the calls so far left in them."""
+        self._methods.clear()
+
+    def _loader(self) -> Callable[[str], Any]:
+        if not self._shares_arenas:
+            module = private.load_module(self._pte, self._data)
+            return lambda method: functools.partial(module.run_method, method)
+        if self._data is None:
+            return private.load_program(self._pte).load_method
         weights = Path(self.enter_context(tempfile.TemporaryDirectory()), "weights.ptd")
-        weights.write_bytes(private.merged_data(list(self._lowered.data_files.values())))
-        return LoadedMethod(self._lowered.buffer, method, data_path=weights)
+        weights.write_bytes(self._data)
+        return private.load_program(self._pte, data_path=str(weights)).load_method
+
+    def _unload(self) -> None:
+        self._methods, self._load_method = {}, None
 
 
-def _returned_inputs(emitted: ExportedProgram, reference: Reference) -> list[str]:
-    """The runtime returns the inputs that the graph writes ahead of the outputs."""
-    names = dict(zip(declared_inputs(emitted), reference.calls[0].arguments, strict=False))
-    specs = emitted.graph_signature.output_specs
-    return [f"input {names.get(str(s.target))}" for s in specs if s.kind is OutputKind.USER_INPUT_MUTATION]
+@contextlib.contextmanager
+def _weights_cache_on() -> Iterator[None]:
+    """Switch on XNNPACK's weights cache, as phones have it. The bindings can from ExecuTorch 1.6 on."""
+    backends = get_runtime().backend_registry
+    if not (hasattr(backends, "set_option") and backends.is_available(_CPU_BACKEND)):
+        yield
+        return
+    before = backends.get_option(_CPU_BACKEND, {_WEIGHTS_CACHE: False})
+    backends.set_option(_CPU_BACKEND, {_WEIGHTS_CACHE: True})
+    try:
+        yield
+    finally:
+        backends.set_option(_CPU_BACKEND, before)
 
 
-def _observe(
-    loaded: LoadedMethod, reference: Reference, inputs: list[str]
-) -> tuple[list[Observation], set[str]]:
-    hidden = {name for seen in reference.observations for name in seen.written if name.startswith("state")}
-    seen = []
-    for index, (call, want) in enumerate(zip(reference.calls, reference.observations, strict=True)):
-        with attempt(index):
-            results = list(loaded(*runtime_inputs(call.arguments.values())))
-        names = itertools.chain(want.outputs, (f"extra output {n}" for n in itertools.count()))
-        returned = zip(names, results[len(inputs) :], strict=False)
-        outputs = {name: _as_eager(value, want.outputs.get(name)) for name, value in returned}
-        seen.append(Observation(outputs, dict(zip(inputs, results, strict=False))))
-    return seen, hidden
+def _backends_of(lowered: Lowered) -> Iterator[str]:
+    for program in lowered.edge_programs.values():
+        for node in nodes_at_any_depth(program.graph_module):
+            if node.op == "get_attr" and (backend := getattr(attribute_of(node), "backend_id", None)):
+                yield backend
 
 
-def _as_eager(value: Any, like: Any) -> Any:
-    """ExecuTorch may return a number as a tensor."""
-    is_number = isinstance(like, int | float) and isinstance(value, torch.Tensor) and value.numel() == 1
-    return type(like)(value.item()) if is_number else value
+def _written_inputs(emitted: ExportedProgram) -> list[int]:
+    """Return the positions of the inputs that a method writes, which the runtime returns first."""
+    names, specs = list(declared_inputs(emitted)), emitted.graph_signature.output_specs
+    return [names.index(str(spec.target)) for spec in specs if spec.kind is OutputKind.USER_INPUT_MUTATION]

@@ -87,7 +87,7 @@ def _shifts(reference: Reference, example: Call, name: str, before: _Slots) -> l
     has_room_ahead = any(not slots[-1] for slots in before.values())
     step = 1 if has_room_ahead else -1  # a kernel may abort the process on a position out of range
     try:
-        (seen,) = observe(reference.program, Instance(reference.program), [_shifted(example, name, step)])
+        (seen,) = observe(Instance(reference.program, reference.guard), [_shifted(example, name, step)])
     except CallFailed:
         return []  # ``unreached_slots`` then reports the state
     shifts: set[int] = set()

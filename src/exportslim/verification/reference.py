@@ -12,7 +12,7 @@ from exportslim.errors import InputError
 from exportslim.verification.calls import Call
 from exportslim.verification.distance import Distance, always_allowed, distance
 from exportslim.verification.exactness import exact_values
-from exportslim.verification.instance import Instance, plain_tensors
+from exportslim.verification.instance import Instance, guard_of, plain_tensors
 from exportslim.verification.observation import CallFailed, Observation, equal_elements, identical, observe
 from exportslim.verification.rounding import MARGIN, flip_undefined_zeros, round_differently, rounds_coarsely
 
@@ -27,19 +27,20 @@ class Reference:
 
     def __init__(self, program: ExportedProgram, calls: Sequence[Call], tolerance: float | None):
         self.program, self.calls, self.tolerance = program, list(calls), tolerance
+        self.guard = guard_of(program)
         self.refused: list[str] = []
         self._disturbed: dict[tuple[int, bool, bool], list[Observation]] = {}
         while True:  # each turn that fails drops a call
-            instance = Instance(program)
+            instance = Instance(program, self.guard)
             try:
-                self.observations = observe(program, instance, self.calls)
+                self.observations = observe(instance, self.calls)
                 break
             except CallFailed as failure:
                 self._drop(failure)
         self.start, self.unreached = instance.start, instance.unreached
 
     def unwritten(self, index: int, name: str) -> Any:
-        """The value of an input or of state that the original left alone; None if it has no such."""
+        """Return the value of an input or of state that the original left alone, or None if it has none."""
         kind, _, key = name.partition(" ")
         return (self.calls[index].arguments if kind == "input" else self.start).get(key)
 
@@ -83,7 +84,7 @@ class Reference:
         undrawn = torch.Generator().manual_seed(0).get_state()
         if identical(self.observations[-1].generator, undrawn):
             return set()
-        reseeded = observe(self.program, Instance(self.program), self.calls, seed=1)
+        reseeded = observe(Instance(self.program), self.calls, seed=1)
         pairs = zip(self.observations, reseeded, strict=True)
         return {
             name for a, b in pairs for name, x in a.values.items() if not identical(x, b.values.get(name))
@@ -98,7 +99,7 @@ class Reference:
 
     @functools.cached_property
     def _exact_values(self) -> set[str]:
-        return exact_values(self.explicit_program.module(), list(self.observations[0].outputs))
+        return exact_values(self.explicit_program, list(self.observations[0].outputs))
 
     @functools.cached_property
     def _is_coarse(self) -> bool:
@@ -107,7 +108,7 @@ class Reference:
     def _disturbed_values(
         self, index: int, name: str, runs: int, flips_zeros: bool = False
     ) -> Iterator[torch.Tensor]:
-        """One value of one call, in each of several runs that round differently."""
+        """Yield one value of one call from each of several runs that round differently."""
         want = self.observations[index].values.get(name)
         for seed in range(runs):
             key = seed, flips_zeros, name.startswith("state")  # state is large, and seldom asked for
@@ -127,7 +128,7 @@ class Reference:
         if flips_zeros:
             flip_undefined_zeros(instance, seed)
         try:
-            return observe(self.program, instance, self.calls, with_state=with_state)
+            return observe(instance, self.calls, with_state=with_state)
         except CallFailed as failure:
             raise InputError(
                 f"The results differ, and the original fails once its rounding changes ({failure}), "

@@ -5,13 +5,17 @@ from typing import Any
 from torch.utils import _pytree
 
 
+def leaves_of(tree: Any) -> list[Any]:
+    return _pytree.tree_leaves(tree)
+
+
 def named_leaves(stem: str, tree: Any) -> dict[str, Any]:
-    """Each leaf under a name such as ``output['logits'][0]``."""
+    """Return each leaf under a name such as ``output['logits'][0]``."""
     return {stem + _pytree.keystr(path): leaf for path, leaf in _pytree.tree_leaves_with_path(tree)}
 
 
 def leaves_if_shaped_like(spec: Any, tree: Any) -> list[Any] | None:
-    """In the spec's order, whatever the order of the tree's keys."""
+    """Return the leaves in the spec's order, whatever the order of the tree's keys, or None."""
     try:
         leaves = spec.flatten_up_to(tree)
     except ValueError:
@@ -20,7 +24,7 @@ def leaves_if_shaped_like(spec: Any, tree: Any) -> list[Any] | None:
 
 
 def containers_of(spec: Any) -> list[str]:
-    """The name of each container's type, outermost first."""
+    """Return the name of each container's type, outermost first."""
     if spec.is_leaf():
         return []
     own = spec.type.__name__.removeprefix("immutable_")  # as FX calls its lists and dicts
