@@ -9,7 +9,7 @@ import torch
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from torch.export import ExportedProgram
 
-from exportslim.lowering.executorch.stock import lower_stock
+from exportslim.lowering.stock import lower_stock
 from exportslim.runtime import get_runtime
 
 _PERMUTES = "backends.transforms.propagate_view_copy_permute_pass"

@@ -13,7 +13,7 @@ from benchmarks.cases.control_flow import CONTROL_FLOW, FLAT, REAL, Operators
 from benchmarks.suites.suite import FAILS, Cells, Settings, Suite, failures
 from exportslim.benchmarking.comparison import OURS, STOCK, Comparison
 from exportslim.graph.editor import Editor
-from exportslim.lowering.executorch.stock import lower_stock
+from exportslim.lowering.stock import lower_stock
 from exportslim.report import units
 
 _PRESERVED, _FLAT = "stock with `linear` preserved", "the flat form"

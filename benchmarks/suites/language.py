@@ -26,7 +26,7 @@ from benchmarks.cases.language_model import (
 from benchmarks.processes import in_child, measured
 from benchmarks.suites.suite import Cell, Cells, Settings, Suite, on_threads
 from exportslim.benchmarking.timing import interleave
-from exportslim.lowering.executorch.stock import lower_stock
+from exportslim.lowering.stock import lower_stock
 from exportslim.report import units
 from exportslim.runtime import get_runtime, set_threads
 

@@ -23,7 +23,7 @@ from benchmarks.runtimes import EXECUTORCH, ONNX_RUNTIME, OPENVINO
 from benchmarks.suites.suite import FAILS, Cell, Cells, Settings, Suite, failures, on_threads
 from exportslim.benchmarking.comparison import OURS, STOCK, Comparison, Entry
 from exportslim.lowering.executorch.profiling import planned_bytes_of, profile
-from exportslim.lowering.executorch.stock import lower_stock
+from exportslim.lowering.stock import lower_stock
 from exportslim.report import units
 from exportslim.runtime import set_threads
 

@@ -19,7 +19,7 @@ from benchmarks.processes import ChildFailed, in_child, measured
 from benchmarks.runtimes import EXECUTORCH, ONNX_RUNTIME, Runtime
 from benchmarks.suites.suite import FAILS, Cell, Cells, Settings, Suite, failures
 from exportslim.benchmarking.timing import Spread, interleave, speedup
-from exportslim.lowering.executorch.stock import lower_stock
+from exportslim.lowering.stock import lower_stock
 from exportslim.report import units
 from exportslim.runtime import set_threads
 

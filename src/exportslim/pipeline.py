@@ -5,10 +5,12 @@ from collections.abc import Collection
 
 from torch.export import ExportedProgram
 
+from exportslim.analysis.state import note_assumed_constants
 from exportslim.backends.registry import BACKEND_PASSES, final_passes_of, get_target
 from exportslim.backends.target import Pass, Target
 from exportslim.driver.manager import PassManager, Result, Schedule
 from exportslim.errors import InputError
+from exportslim.isolation import isolated
 from exportslim.passes.attention import open_attention
 from exportslim.passes.chains import collapse_chains
 from exportslim.passes.channel_order import fold_channel_order
@@ -49,6 +51,7 @@ EXTRA_PASSES: dict[str, Pass] = {
 PASS_NAMES = (*PASSES, *EXTRA_PASSES)
 
 
+@isolated()
 def optimize(
     program: ExportedProgram,
     target: Target | str = "generic",
@@ -69,12 +72,20 @@ def optimize(
     """
     schedule = schedule_for(get_target(target), disable)
     manager = PassManager([program], max_constant_growth=max_constant_growth, dump_dir=dump_dir)
-    return manager.run(program, schedule)
+    result = manager.run(program, schedule)
+    note_assumed_constants(program, result.program)
+    return result
+
+
+def pass_names_of(target: Target) -> list[str]:
+    """Return every name that ``disable`` takes for a pass."""
+    for_delegate = target.delegate.passes if target.delegate else ()
+    return list(dict.fromkeys([*PASS_NAMES, *for_delegate, *target.passes]))
 
 
 def schedule_for(target: Target, disable: Collection[str]) -> Schedule:
     disabled = frozenset([disable] if isinstance(disable, str) else disable)
-    names = list(dict.fromkeys([*PASS_NAMES, *target.passes]))
+    names = pass_names_of(target)
     if unknown := (disabled - set(names)) | (target.extra_passes - set(EXTRA_PASSES)):
         raise InputError(f"There is no pass {min(unknown)!r}. The passes are: {', '.join(names)}.")
     asked = {name: run for name, run in EXTRA_PASSES.items() if name in target.extra_passes}

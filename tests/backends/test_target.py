@@ -27,5 +27,5 @@ def test_a_cost_must_be_a_number_that_is_not_negative(cost):
 
 @needs_executorch
 def test_a_step_must_return_the_program():
-    with pytest.raises(exportslim.LoweringError, match="returned None"):
+    with pytest.raises(exportslim.InputError, match="returned None"):
         exportslim.lower(export(torch.sin, randn(3)), replace(GENERIC, before_partitioning=[lambda _: None]))

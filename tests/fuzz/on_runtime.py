@@ -7,7 +7,7 @@ import torch
 
 import exportslim
 from exportslim.analysis.aliases import written_state
-from exportslim.lowering.executorch.stock import lower_stock
+from exportslim.lowering.stock import lower_stock
 from exportslim.runtime import get_runtime, set_threads
 from tests.fuzz.child import run_in_child
 from tests.fuzz.running import equal, left_to_torch, observe, quietly, same_values

@@ -16,7 +16,7 @@ def test_the_permutes_that_restore_a_format_leave_nothing_for_a_second_run():
 
 
 @every_dialect
-def test_one_movement_in_two_spellings_is_fused_before_settling_spells_both_alike(dialect):
+def test_one_movement_in_two_spellings_is_fused_before_repair_spells_both_alike(dialect):
     def body(x, y):
         return x.view(-1, 4).sin() + x.flatten(0, 1).cos(), y.mT @ y + y @ y.permute(1, 0)
 

@@ -30,6 +30,16 @@ def lower_and_check(model, calls, target="xnnpack", dynamic=None, **options):
     return lowered
 
 
+def loaded_twice(pte, *inputs):
+    """Return the method loaded on an arena in which an earlier load of it has run."""
+    from executorch.extension.pybindings.portable_lib import _load_program_from_buffer
+
+    program = _load_program_from_buffer(pte)
+    program.load_method("forward")(inputs)
+    method = program.load_method("forward")
+    return lambda *inputs, _alive=(pte, program): method(inputs)
+
+
 def undelegated(lowered):
     return {call.operator for call in lowered.report.lowering.undelegated}
 

@@ -65,7 +65,7 @@ def test_grouped_heads_are_not_repeated():
 
 
 def test_half_precision_keeps_its_guard_and_says_why():
-    rewrite = unchanged(attend, *(x.half() for x in operands()), target="xnnpack", by="attention")
+    rewrite = unchanged(attend, *(x.half() for x in operands()), target="xnnpack-stock", by="attention")
     assert "could overflow" in rewrite.reasons("attention")
 
 

@@ -53,7 +53,7 @@ def test_permutes_cancel_across_a_region_of_dynamic_size(dialect):
 
 def test_a_result_that_is_channels_last_stays_so():
     rewrite = unchanged(lambda x: last(x).softmax(-1).permute(0, 3, 1, 2), randn(2, 3, 4, 5))
-    assert "memory formats" in rewrite.reasons("settling")
+    assert "memory formats" in rewrite.reasons("repair")
 
 
 def test_a_per_channel_quantize_follows_its_axis():

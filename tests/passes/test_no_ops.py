@@ -62,7 +62,7 @@ def test_only_the_copies_that_keep_memory_apart_stay(dialect):
         return x.clone().clone(), m.table.clone(), y.clone(), y.clone()
 
     rewrite = optimized(Model(model, table=randn(3)), randn(3), dialect=dialect, by="no_ops")
-    assert rewrite.count("clone") == 3 and "sharing memory" in rewrite.reasons("settling")
+    assert rewrite.count("clone") == 3 and "sharing memory" in rewrite.reasons("repair")
 
 
 def test_an_edge_view_that_keeps_a_result_apart_does_not_become_a_clone():

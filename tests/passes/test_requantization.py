@@ -28,7 +28,7 @@ def test_a_cat_joins_integers_where_the_target_moves_them():
     model = lambda x, y: q(torch.cat([dq(x), y, dq(x)], 1))
     rewrite = optimized(model, codes(3, 4), randn(3, 2), by="requantization")
     assert (rewrite.shapes(Q), rewrite.count(DQ)) == ([(3, 2)], 0)
-    unchanged(model, codes(3, 4), randn(3, 2), target="xnnpack", by="requantization")
+    unchanged(model, codes(3, 4), randn(3, 2), target="xnnpack-stock", by="requantization")
 
 
 def test_a_cat_that_rescales_its_parts_stays_one_qdq_pattern():
@@ -40,6 +40,8 @@ def test_quantizing_and_dequantizing_rounds_and_so_stays():
 
 
 def test_a_backend_that_moves_no_bare_integers_gets_its_qdq_pattern_back():
-    rewrite = optimized(lambda x: q(dq(q(dq(q(x.exp())).t())).t()[:, ::2]), randn(4, 6), target="xnnpack")
+    rewrite = optimized(
+        lambda x: q(dq(q(dq(q(x.exp())).t())).t()[:, ::2]), randn(4, 6), target="xnnpack-stock"
+    )
     assert all(node.args[0].meta["val"].is_floating_point() for node in rewrite.calls("slice"))
     assert rewrite.count("t", "permute") == 0

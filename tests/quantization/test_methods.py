@@ -38,8 +38,8 @@ def decode(m, query):
 def encoder_and_decoder():
     parts = {"encoder": nn.Linear(64, 64), "decoder": nn.Linear(64, 64), "memory": torch.zeros(32, 64)}
     return {
-        "encode": export(Model(encode, **parts), randn(32, 64)),
-        "decode": export(Model(decode, **parts), randn(4, 32)),
+        "encode": torch.export.export(Model(encode, **parts), (randn(32, 64),)),
+        "decode": torch.export.export(Model(decode, **parts), (randn(4, 32),)),
     }
 
 

@@ -1,17 +1,16 @@
 """The presets. This is the one place outside a backend's folder that names it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from exportslim.backends.arm.presets import ARM_PRESETS
 from exportslim.backends.cadence.preset import CADENCE
 from exportslim.backends.portable.preset import PORTABLE
 from exportslim.backends.target import GENERIC, Pass, Target
-from exportslim.backends.xnnpack.preset import REWRITES, STOCK_XNNPACK, XNNPACK
+from exportslim.backends.xnnpack.preset import REWRITES, XNNPACK_PRESETS
 from exportslim.backends.xnnpack.rewrites.integer_movement import wrap_integer_movement
 from exportslim.errors import InputError
 
-PRESETS = {target.name: target for target in (GENERIC, PORTABLE, XNNPACK, CADENCE)} | ARM_PRESETS
+PRESETS = {target.name: target for target in (GENERIC, PORTABLE, CADENCE)} | XNNPACK_PRESETS | ARM_PRESETS
 
 # The presets' passes, which any target may ask for by name in ``extra_passes``.
 BACKEND_PASSES: dict[str, Pass] = REWRITES
@@ -32,21 +31,9 @@ def final_passes_of(target: Target) -> dict[str, Pass]:
     return {**target.final_passes, **implied}
 
 
-def with_lowering(target: Target) -> Target:
-    """Return a target that says nothing of lowering with that of the preset whose name it has."""
-    preset = PRESETS.get(target.name)
-    if preset is None or target.can_lower:
-        return target
-    return replace(
-        target, partitioners=preset.partitioners, delegate=preset.delegate, runs_on_host=preset.runs_on_host
-    )
-
-
 def owner_of(partitioner: object, target: Target) -> Target:
     """Return the backend whose steps go with a partitioner. An unknown one is the target's or nobody's."""
-    owners = (
-        each for each in (target, STOCK_XNNPACK, *PRESETS.values()) if each.owns and each.owns(partitioner)
-    )
+    owners = (each for each in (target, *PRESETS.values()) if each.owns and each.owns(partitioner))
     return next(owners, GENERIC if target.owns else target)
 
 

@@ -8,9 +8,9 @@ from typing import Any, Protocol, TypeAlias
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from exportslim.backends.delegate import Delegate
 from exportslim.backends.quantization import Quantization
 from exportslim.errors import InputError
-from exportslim.graph.editor import Editor
 from exportslim.ops.work import Kind, Work
 
 # A function of the driver's ``Context``, which holds a target and so cannot be named here.
@@ -39,30 +39,6 @@ class Monitor(Protocol):
 
     def facts(self, delegates: Sequence[Any]) -> Mapping[str, int]:
         """Return fields of ``report.lowering``, once the delegates are compiled."""
-
-
-class Delegate(Protocol):
-    """A backend that writes its delegate itself, in place of one of ExecuTorch's partitioners.
-
-    ``lower`` optimizes for ``early_target``, decomposes each call that ``keeps`` refuses, and optimizes what
-    is ``prepared`` for ``late_target``. Only what is left of the ``partitioned`` program goes to ``to_edge``.
-    """
-
-    early_target: "Target"
-    late_target: "Target"
-
-    def keeps(self, node: Node) -> bool: ...
-
-    def prepared(self, editor: Editor) -> ExportedProgram: ...
-
-    def partitioned(self, editor: Editor) -> ExportedProgram:
-        """Return a flat program with calls of the delegate in place of the nodes that it takes."""
-
-    def compiled(self, program: ExportedProgram) -> ExportedProgram:
-        """Return the edge program with each of those calls ready to emit."""
-
-    def stock_partitioners(self, program: ExportedProgram) -> Sequence[Any]:
-        """Return what ExecuTorch would use in its place, as a baseline."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +70,7 @@ class Target:
         unchecked_on_host: Returns a sentence on what a run on this machine cannot show, or None.
         quantization: The backend's quantized kernels, for ``quantize``. None if it has none.
         pools_may_skip: False if no rewrite may give a pooling a stride above its kernel.
-        delegate: Makes a ``Delegate`` from the target and the disabled passes. ``partitioners`` go first.
+        delegate: The backend's own way to write its calls. It is not used if there are ``partitioners``.
     """
 
     name: str
@@ -117,7 +93,7 @@ class Target:
     runs_on_host: bool = True
     quantization: Quantization | None = None
     pools_may_skip: bool = True
-    delegate: Callable[["Target", frozenset[str]], Delegate] | None = None
+    delegate: Delegate | None = None
     unchecked_on_host: Callable[[], str | None] | None = None
 
     def __post_init__(self) -> None:

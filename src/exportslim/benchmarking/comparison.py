@@ -13,7 +13,7 @@ from exportslim.benchmarking.timing import Spread, interleave, speedup, timed
 from exportslim.errors import ExportslimError, InputError, summary_of
 from exportslim.lowering import Lowered, lower
 from exportslim.lowering.executorch.profiling import Profile, planned_bytes_of, profile
-from exportslim.lowering.executorch.stock import lower_stock
+from exportslim.lowering.stock import lower_stock
 from exportslim.runtime import LoadedMethod, set_threads
 from exportslim.verification import verify
 from exportslim.verification.calls import example_call

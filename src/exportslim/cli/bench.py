@@ -13,7 +13,7 @@ from exportslim.cli import steps
 from exportslim.cli.screen import Screen
 from exportslim.errors import InputError
 from exportslim.lowering.executorch.profiling import Profile
-from exportslim.lowering.executorch.stock import lower_stock
+from exportslim.lowering.stock import lower_stock
 from exportslim.report import sections, units
 from exportslim.report.table import Table
 from exportslim.verification.inputs import read_calls

@@ -1,12 +1,13 @@
-"""Writing the graph to a folder as the passes change it, for ``diff`` to compare."""
+"""Writing the graph to a folder as passes and stages change it, for ``diff`` to compare."""
 
 import os
 import re
 from pathlib import Path
 
+from torch.fx import GraphModule
+
 from exportslim.errors import InputError
 from exportslim.files import atomic_write
-from exportslim.graph.editor import Editor
 
 _DUMP = re.compile(r"\d{4,}_\w+\.fx\.txt")
 
@@ -27,11 +28,17 @@ class Dumps:
                 f"Cannot dump graphs to {folder}: {error.strerror}. Name a folder that is writable."
             ) from error
 
-    def write(self, step: str, editor: Editor) -> None:
-        """Write the graph with its bodies, unless the last file shows it already."""
-        text = editor.module.print_readable(print_output=False, include_stride=True)
+    def write(self, step: str, text: str, heading: str = "") -> None:
+        name = re.sub(r"\W", "_", step)
+        with atomic_write(self._folder / f"{self._count:04}_{name}.fx.txt") as file:
+            file.write((heading + text).encode())
+        self._count, self._last = self._count + 1, text
+
+    def write_if_changed(self, step: str, text: str) -> None:
         if text != self._last:
-            name = re.sub(r"\W", "_", step)
-            with atomic_write(self._folder / f"{self._count:04}_{name}.fx.txt") as file:
-                file.write(text.encode())
-            self._count, self._last = self._count + 1, text
+            self.write(step, text)
+
+
+def listing_of(module: GraphModule) -> str:
+    """Return a graph and its bodies as text."""
+    return module.print_readable(print_output=False, include_stride=True)

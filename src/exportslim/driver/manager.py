@@ -15,7 +15,7 @@ from exportslim.backends.target import Pass, Target
 from exportslim.driver import functionalization
 from exportslim.driver.budget import Budget
 from exportslim.driver.context import Context, blamed_on
-from exportslim.driver.dumps import Dumps
+from exportslim.driver.dumps import Dumps, listing_of
 from exportslim.driver.repair import Repair
 from exportslim.driver.repair.results import Promise, promises_of, promises_once_functional
 from exportslim.driver.scatters import scatter_writes
@@ -28,7 +28,7 @@ from exportslim.report import Report, make_report
 
 _log = logging.getLogger(__name__)
 
-_REPAIR = "settling"  # its name in stored reports
+_REPAIR = "repair"
 _MOST_REPAIRS = 4
 _NOT_WORTH_IT = (
     "nothing was changed: keeping the results' memory formats and aliases would cost more than it saves"
@@ -70,15 +70,19 @@ class PassManager:
         max_constant_growth: int | None = None,
         dump_dir: str | os.PathLike[str] | None = None,
     ):
-        self.external = set(external)
-        self.written: set[str] = set()  # the state that any method writes
-        self._budget = Budget(max_constant_growth)
+        methods = list(methods)
         for method in methods:
             check_is_program(method)
             check_limits(method.graph_module)
-            self.written |= written_state(method)
-            self.external |= tagged_external(method)
-        self._dumps = None if dump_dir is None else Dumps(dump_dir)
+        self._also_external = set(external)
+        self.survey(methods)
+        self._budget = Budget(max_constant_growth)
+        self.dumps = None if dump_dir is None else Dumps(dump_dir)
+
+    def survey(self, methods: Collection[ExportedProgram]) -> None:
+        """Note which state any of the methods writes, and which weights go to a data file."""
+        self.written: set[str] = set().union(*map(written_state, methods))
+        self.external = self._also_external.union(*map(tagged_external, methods))
 
     def editor(self, program: ExportedProgram) -> Editor:
         """Return an editor of one method, which knows what is written or external in any."""
@@ -159,5 +163,5 @@ class PassManager:
         self._dump(name, context.editor)
 
     def _dump(self, step: str, editor: Editor) -> None:
-        if self._dumps:
-            self._dumps.write(step, editor)
+        if self.dumps:
+            self.dumps.write_if_changed(step, listing_of(editor.module))

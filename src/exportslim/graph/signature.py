@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import GraphModule, Node
 
 from exportslim.errors import InputError
-from exportslim.graph import private
+from exportslim.graph import origins, private
 from exportslim.graph.nodes import name_of, placeholders, returned
 
 STATE_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -37,6 +37,13 @@ def bytes_by_element(tensor: torch.Tensor) -> torch.Tensor:
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     # A tensor of one element or none is contiguous whatever its strides, which a cast of bits minds.
     return dense.as_strided([dense.numel(), 1], [1, 1]).view(torch.uint8)
+
+
+def fingerprint_of(tensor: torch.Tensor) -> str:
+    """Return a digest of a tensor's dtype, shape and elements."""
+    digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
+    digest.update(bytes_by_element(tensor).numpy().data)
+    return digest.hexdigest()[:16]
 
 
 def external_tag_of(placeholder: Node) -> str | None:
@@ -94,9 +101,7 @@ class Signature:
 
         Its name comes from its content, so methods agree on it.
         """
-        digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
-        digest.update(bytes_by_element(tensor).numpy().data)
-        name = f"folded_{digest.hexdigest()[:16]}"
+        name = f"folded_{fingerprint_of(tensor)}"
         if name in self._by_name and not exclusive and name not in self._external:
             return self._by_name[name]
         while name in self._by_name:
@@ -166,7 +171,7 @@ class Signature:
     def program(self) -> ExportedProgram:
         """Return the edited program, which shares weights and owns the state that it writes."""
         old, graph = self._program, self._module.graph
-        stored = self._stored | copy.deepcopy({name: self._stored[name] for name in self._written})
+        stored = self._stored | origins.copied({name: self._stored[name] for name in self._written})
         inputs = [_renamed(self.specs[node], node) for node in placeholders(graph)]
         state = dict.fromkeys(old.state_dict)
         for spec, node in zip(inputs, placeholders(graph), strict=True):

@@ -1,73 +1,86 @@
 """The arguments of ``lower``, checked, and resolved for each method."""
 
-import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig
-from executorch.exir.backend.partitioner import Partitioner
-from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
-from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
 
-from exportslim.backends.registry import get_target, target_for, with_lowering
+from exportslim.backends.delegate import Delegate
+from exportslim.backends.registry import get_target, target_for
 from exportslim.backends.target import Target
 from exportslim.errors import InputError
-from exportslim.lowering import private
+from exportslim.lowering.delegate.partitioners import is_partitioner
+from exportslim.lowering.executorch.config import BackendConfig, CompileConfig, own_compile_config
 from exportslim.lowering.kernels import Kernels
 from exportslim.lowering.kernels.operator_list import OperatorList, read_operator_list
 from exportslim.ops.qdq import is_quantized
 from exportslim.runtime import get_runtime
 
 Programs: TypeAlias = ExportedProgram | Mapping[str, ExportedProgram]
-Partitioners: TypeAlias = Partitioner | Sequence[Partitioner] | Mapping[str, Sequence[Partitioner]]
+Partitioners: TypeAlias = Any  # One of ExecuTorch's partitioners, a list of them, or a list for each method.
 
 
 @dataclass(frozen=True)
 class Request:
     methods: dict[str, ExportedProgram]
-    targets: dict[str, Target]  # one with a ``delegate`` writes it itself
-    partitioners: dict[str, list[Partitioner]]
+    targets: dict[str, Target]
+    delegate: Delegate | None  # The backend that writes its own calls, in place of any partitioner.
+    partitioners: dict[str, list[Any]]
     transform_passes: dict[str, list[Any]]
     constant_methods: dict[str, Any] | None
-    compile_config: EdgeCompileConfig
-    backend_config: ExecutorchBackendConfig | None
+    compile_config: CompileConfig
+    backend_config: BackendConfig
+    disabled: frozenset[str]
     generate_etrecord: bool
+    max_constant_growth: int | None
+    dump_dir: str | os.PathLike[str] | None
     kernels: Kernels
+
+    @property
+    def target(self) -> Target:
+        """The target of the first method, which stands for the file."""
+        return next(iter(self.targets.values()))
 
 
 def make_request(
     program: Programs,
     target: Target | str,
+    *,
     partitioner: Partitioners | None = None,
     transform_passes: Any = None,
     constant_methods: dict[str, Any] | None = None,
-    compile_config: EdgeCompileConfig | None = None,
-    backend_config: ExecutorchBackendConfig | None = None,
+    compile_config: CompileConfig | None = None,
+    backend_config: BackendConfig | None = None,
+    disable: Collection[str] = (),
     generate_etrecord: bool = False,
+    max_constant_growth: int | None = None,
+    dump_dir: str | os.PathLike[str] | None = None,
     kernels: OperatorList | None = None,
 ) -> Request:
     methods, target = _methods(program), get_target(target)
     if partitioner is None:
-        target = with_lowering(target)
-        targets = dict.fromkeys(methods, _without_delegate(target) if target.partitioners else target)
-        partitioners = {name: _own_partitioners(targets[name], method) for name, method in methods.items()}
+        targets = dict.fromkeys(methods, target)
+        partitioners = {name: _own_partitioners(target, method) for name, method in methods.items()}
     else:
         partitioners = _partitioners(partitioner, methods)
-        targets = {name: _without_delegate(target_for(given, target)) for name, given in partitioners.items()}
+        targets = {name: target_for(given, target) for name, given in partitioners.items()}
     if any(map(is_quantized, methods.values())):
-        get_runtime()  # for the quantized kernels, which the emitter must know of
+        get_runtime()  # It registers the quantized kernels, which the emitter must know of.
     return Request(
         methods,
         targets,
+        target.delegate if partitioner is None and not target.partitioners else None,
         partitioners,
         _per_method("transform_passes", transform_passes, methods),
         constant_methods,
-        # ExecuTorch writes to it. Its own check refuses all but Core ATen, whatever the runtime links.
-        copy.copy(compile_config or private.unchecked_compile_config()),
-        backend_config,
+        own_compile_config(compile_config),
+        backend_config or BackendConfig(),
+        frozenset([disable] if isinstance(disable, str) else disable),
         generate_etrecord,
+        max_constant_growth,
+        dump_dir,
         Kernels() if kernels is None else Kernels(read_operator_list(kernels)),
     )
 
@@ -89,11 +102,7 @@ def _methods(programs: Programs) -> dict[str, ExportedProgram]:
     return methods
 
 
-def _without_delegate(target: Target) -> Target:
-    return replace(target, delegate=None) if target.delegate else target
-
-
-def _own_partitioners(target: Target, program: ExportedProgram) -> list[Partitioner]:
+def _own_partitioners(target: Target, program: ExportedProgram) -> list[Any]:
     if not target.can_lower:
         raise InputError(
             f"The target {target.name!r} has no partitioner of its own. Use optimize and the backend's own "
@@ -102,16 +111,16 @@ def _own_partitioners(target: Target, program: ExportedProgram) -> list[Partitio
     return list(target.partitioners(program)) if target.partitioners else []
 
 
-def _partitioners(given: Partitioners, methods: Mapping[str, object]) -> dict[str, list[Partitioner]]:
+def _partitioners(given: Partitioners, methods: Mapping[str, object]) -> dict[str, list[Any]]:
     partitioners = _per_method("partitioner", given, methods)
     for each in (each for listed in partitioners.values() for each in listed):
-        if not isinstance(each, Partitioner):
+        if not is_partitioner(each):
             raise InputError(f"{each!r} is not a Partitioner. Pass instances, and not classes.")
     return partitioners
 
 
 def _per_method(option: str, given: Any, methods: Mapping[str, object]) -> dict[str, list[Any]]:
-    """A list for each method, from one item, a list for all methods, or a dict for some."""
+    """Return a list for each method, from one item, a list for all methods, or a dict for some."""
     if not isinstance(given, Mapping):
         given = dict.fromkeys(methods, given)
     if unknown := given.keys() - methods.keys():
@@ -122,16 +131,4 @@ def _per_method(option: str, given: Any, methods: Mapping[str, object]) -> dict[
 def _as_list(given: Any) -> list[Any]:
     if given is None:
         return []
-    if isinstance(given, ExportedProgramPassManager):
-        return [_AsOnePass(given)]
     return list(given) if isinstance(given, list | tuple) else [given]
-
-
-class _AsOnePass(ExportedProgramPassBase):
-    """In a list of passes, a bare manager would be handed a graph and not the program."""
-
-    def __init__(self, manager: ExportedProgramPassManager):
-        self._manager = manager
-
-    def call(self, program: ExportedProgram) -> ExportedProgramPassResult:
-        return self._manager(program)

@@ -11,7 +11,7 @@ from exportslim.graph.nodes import arguments, name_of, rank_of, results_of, sour
 from exportslim.lowering.kernels import Kernels
 from exportslim.lowering.legalize.decomposition import with_wrappers_inlined
 from exportslim.lowering.legalize.legalizer import Legalizer, loop_rule_of
-from exportslim.lowering.legalize.lookups import with_subclasses_unwrapped
+from exportslim.lowering.prepare.subclasses import with_subclasses_unwrapped
 from exportslim.quantization.layers import Site, site_of
 
 _BATCH_NORMS = frozenset({"batch_norm", "native_batch_norm", "_native_batch_norm_legit_no_training"})

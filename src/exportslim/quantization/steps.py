@@ -9,7 +9,7 @@ from exportslim.backends.quantization import Precision, Quantization
 from exportslim.backends.target import Target
 from exportslim.driver.manager import PassManager
 from exportslim.errors import InputError, QuantizationError
-from exportslim.lowering.state.sharing import with_state_in_buffers
+from exportslim.lowering.state.names import with_state_in_buffers
 from exportslim.pipeline import schedule_for
 from exportslim.quantization import explanation
 from exportslim.quantization.calibration import Calibration

@@ -1,6 +1,7 @@
 """What lowering learned about a ``.pte``, as plain data."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,9 @@ class LoweringFacts:
         kernels: The operators that the file calls, as ExecuTorch's selective build names them.
         missing_kernels: The calls that the runtime cannot run.
         slow_fallbacks: The undelegated calls that are likely to dominate the run time.
+        shared_state: The buffers that methods share. If there are any, only a loader that shares arenas
+            takes the file.
+        stage_seconds: The time that each stage of lowering took, in their order.
     """
 
     partitions: int
@@ -77,3 +81,5 @@ class LoweringFacts:
     kernels: tuple[str, ...] = ()
     missing_kernels: tuple[MissingKernel, ...] = ()
     slow_fallbacks: tuple[SlowFallback, ...] = ()
+    shared_state: tuple[str, ...] = ()
+    stage_seconds: Mapping[str, float] = field(default_factory=dict, compare=False)

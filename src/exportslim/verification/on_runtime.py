@@ -32,7 +32,7 @@ def obstacle_to_running(lowered: Lowered) -> str | None:
     """Return why a ``.pte`` that may well be right cannot run in this process, or None if it can."""
     if obstacle := obstacle_for_target(lowered.target):
         return obstacle
-    from exportslim.lowering.diagnostics import missing_kernels
+    from exportslim.lowering.diagnostics.kernels import missing_kernels
     from exportslim.lowering.kernels import Kernels
 
     runtime = get_runtime()

@@ -71,7 +71,9 @@ def test_a_large_depthwise_kernel_runs_in_pieces(layer, shape, pieces):
 
 
 @pytest.mark.parametrize(
-    ("options", "stage"), [({}, "Core ATen"), ({"generate_etrecord": True}, "edge")], ids=["ATen", "edge"]
+    ("options", "stage"),
+    [({}, "Core ATen"), ({"transform_passes": [lambda module: None]}, "edge")],
+    ids=["ATen", "edge"],
 )
 def test_the_report_counts_the_work_inside_the_delegate(options, stage):
     rounds = lower_and_check(nn.Conv2d(3, 8, 3), [(randn(1, 3, 6, 6),)], **options).report.rounds

@@ -24,7 +24,7 @@ def last_token():
 
 def test_a_filter_by_module_name_finds_a_layer_that_was_rewritten():
     model, x = last_token()
-    rewrite = optimized(model, x, target="xnnpack", by="slices")
+    rewrite = optimized(model, x, target="xnnpack-stock", by="slices")
     stock, ours = (
         quantized(program, xnnpack_quantizer().set_module_name("head", xnnpack_config()))
         for program in (rewrite.before, rewrite.after)
@@ -65,7 +65,7 @@ def test_a_view_that_ends_up_between_two_scales_still_loads():
 def test_a_sliced_weight_stays_integers_and_each_unit_stays_whole():
     model, x = Model(lambda m, x: m.fc(x)[:, :8], fc=nn.Linear(16, 64)), randn(4, 16)
     program = quantized(export(model, x), xnnpack_quantizer().set_global(xnnpack_config()))
-    rewrite = optimized(program, target="xnnpack", by="slices")
+    rewrite = optimized(program, target="xnnpack-stock", by="slices")
     assert stored(rewrite.after) == [(torch.int8, (8, 16))]
     (linear,) = rewrite.calls("linear")
     assert all("dequantize" in str(operand.target) for operand in linear.args[:2])

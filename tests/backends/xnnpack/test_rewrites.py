@@ -20,7 +20,7 @@ def delegated(model, x, by, **options):
     """The pass rewrites the edge program, and ExecuTorch's partitioner then takes all of it at once."""
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
-    rewrite = optimized(model, x, dialect="edge", target="xnnpack", by=by, **options)
+    rewrite = optimized(model, x, dialect="edge", target="xnnpack-stock", by=by, **options)
     program = export(model, x, **options)
     lowered = exportslim.lower(program, partitioner=XnnpackPartitioner())
     exportslim.verify(program, lowered)
@@ -63,7 +63,7 @@ def test_a_small_power_is_a_product(exponent):
 
 @pytest.mark.parametrize("exponent", [1.5, 0.5])
 def test_any_other_power_stays(exponent):
-    unchanged(lambda x: x**exponent, randn(4, 5).abs(), dialect="edge", target="xnnpack")
+    unchanged(lambda x: x**exponent, randn(4, 5).abs(), dialect="edge", target="xnnpack-stock")
 
 
 @pytest.mark.parametrize(
@@ -102,4 +102,4 @@ def test_a_large_depthwise_kernel_is_a_sum_of_small_ones(kernel, options, pieces
 
 
 def test_a_program_that_may_yet_be_quantized_keeps_its_norm():
-    unchanged(lambda x: F.layer_norm(x, (6,)), randn(4, 6), dialect="core", target="xnnpack")
+    unchanged(lambda x: F.layer_norm(x, (6,)), randn(4, 6), dialect="core", target="xnnpack-stock")

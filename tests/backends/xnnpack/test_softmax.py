@@ -23,11 +23,15 @@ def test_a_softmax_after_a_convolution_normalizes_its_own_axis(between):
     assert not lowered.report.lowering.undelegated
 
 
-def test_an_optimized_program_is_right_under_stock_lowering():
-    from exportslim.lowering.executorch.stock import lower_stock
+@pytest.mark.parametrize("target", ["xnnpack", "xnnpack-stock"])
+def test_an_optimized_program_is_right_under_stock_lowering(target):
+    from exportslim.lowering.stock import lower_stock
     from exportslim.runtime import LoadedMethod
 
-    model = Model(lambda m, x: m.conv(x).softmax(1).permute(0, 2, 3, 1), conv=nn.Conv2d(2, 6, 1))
+    def body(m, x):
+        return m.conv(x).softmax(1).permute(0, 2, 3, 1) if "stock" in target else m.conv(x).softmax(-1)
+
+    model = Model(body, conv=nn.Conv2d(2, 6, 1))
     x = randn(2, 2, 4, 5)
-    slim = optimized(model, x, target="xnnpack", by="softmax").after
+    slim = optimized(model, x, target=target, by="softmax").after
     torch.testing.assert_close(LoadedMethod(lower_stock(slim))(x)[0], model(x))

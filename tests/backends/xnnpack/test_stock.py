@@ -71,7 +71,7 @@ TEMPTING = {
 def test_no_rewrite_hands_the_partitioner_a_call_that_it_gets_wrong(name):
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
-    from exportslim.lowering.executorch.stock import lower_stock
+    from exportslim.lowering.stock import lower_stock
 
     model, shape, dialect = TEMPTING[name]
     program = export(model, x := randn(*shape), dialect=dialect)

@@ -160,7 +160,7 @@ def test_a_head_of_the_cache_is_read_where_it_lies():
 
 
 def test_the_bound_holds_under_the_passes_of_a_user():
-    lowered = lowered_and_checked(cached(), one_at_a_time(), generate_etrecord=True)
+    lowered = lowered_and_checked(cached(), one_at_a_time(), transform_passes=[lambda module: None])
     assert not reads(lowered, 21, at=20)
 
 

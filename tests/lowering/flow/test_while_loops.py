@@ -1,4 +1,5 @@
 import importlib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -60,14 +61,14 @@ def test_loops_follow_each_other_and_carry_python_ints():
 
 
 def test_a_loop_that_was_emitted_in_an_unknown_way_is_refused():
-    from exportslim.lowering.flow.while_loops import close_loops
+    from exportslim.lowering.executorch.patches.while_loops import close_loops
 
     instructions = [schema.KernelCall(0, [0, 1, 1]), schema.JumpFalseCall(2, 0)]
     chain = schema.Chain([], [], [schema.Instruction(each) for each in instructions], None)
     operators = [schema.Operator("exportslim::exit_unless", "out")]
     plan = schema.ExecutionPlan("forward", None, [], [], [], [chain], operators, [], [])
     with pytest.raises(InputError, match="while_loop cannot be lowered"):
-        close_loops(plan)
+        close_loops(SimpleNamespace(plans=[plan]))
 
 
 def test_the_example_decodes_until_the_end_token(tmp_path, capsys):

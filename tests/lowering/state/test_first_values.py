@@ -4,7 +4,7 @@ import torch
 import exportslim
 from exportslim.runtime import LoadedMethod
 from tests.kit import Model, export, needs_executorch, randn
-from tests.lowering.running import assert_runs_like, lower_and_check
+from tests.lowering.running import assert_runs_like, loaded_twice, lower_and_check
 
 pytestmark = needs_executorch
 
@@ -33,19 +33,40 @@ def counter(start):
     return export(Model(lambda m, x: m.count.add_(x) * 1, count=torch.full((1,), start)), torch.ones(1))
 
 
-@pytest.mark.parametrize("option", [{"share_mutable_buffers": True}, {"alloc_mutable_buffers": False}])
-def test_a_plan_that_would_lose_a_first_value_is_refused(option):
+def test_a_plan_that_would_lose_a_first_value_is_refused():
     from executorch.exir import ExecutorchBackendConfig
     from executorch.exir.passes import MemoryPlanningPass
 
     def lower(start):
-        planner = MemoryPlanningPass(**option)
+        planner = MemoryPlanningPass(alloc_mutable_buffers=False)
         config = ExecutorchBackendConfig(memory_planning_pass=planner, emit_mutable_buffer_names=True)
         return exportslim.lower({"a": counter(start), "b": counter(start)}, "portable", backend_config=config)
 
     assert b"count" in lower(0.0).buffer
-    with pytest.raises(exportslim.InputError, match=f"'count'.*{next(iter(option))}"):
+    with pytest.raises(exportslim.InputError, match=r"'count'.*alloc_mutable_buffers"):
         lower(10.0)
+
+
+@pytest.mark.parametrize("lengths", [[1], [3, 1500, 1024], [(1 << 21) + 77, 1 << 20, 5]])
+def test_zeros_start_at_zero_on_used_memory_and_take_no_room_in_the_file(lengths):
+    def body(m, x):
+        return [buffer.add_(x).amax() for buffer in m.buffers()]
+
+    state = {f"b{n}": torch.zeros(length, dtype=torch.int8) for n, length in enumerate(lengths)}
+    x = torch.ones(1, dtype=torch.int8)
+    lowered = exportslim.lower(export(Model(body, **state), x), "portable")
+    assert len(lowered.buffer) < 10_000
+    assert not any("full" in name or "fill" in name for name in lowered.report.lowering.kernels)
+    method = loaded_twice(lowered.buffer, x)
+    assert [[int(y) for y in method(x)] for _ in range(2)] == [[n] * len(lengths) for n in (1, 2)]
+
+
+def test_a_loop_runs_right_behind_a_prologue():
+    def body(m, x):
+        steps, _ = torch.while_loop(lambda n, x: n < 3, lambda n, x: (n + 1, x * 2), (torch.tensor(0), x))
+        return m.count.add_(steps) * 1
+
+    lower_and_check(Model(body, count=torch.zeros(1)), [(randn(2),)] * 3, "portable")
 
 
 def test_a_named_buffer_that_equals_a_weight_starts_right():

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from exportslim.backends.delegate import note_refusal
 from exportslim.backends.xnnpack.operators import select
 from exportslim.backends.xnnpack.operators.filters import unquantized
 from exportslim.backends.xnnpack.operators.quantized import DEQUANTIZE, QUANTIZE
@@ -77,11 +78,6 @@ def to_channels_last(context: Context, lacking: Collection[str] = ()) -> None:
         if refusal := _convert(context, node, lacking):
             context.journal.skipped(node, refusal)
             note_refusal(node, refusal)
-
-
-def note_refusal(node: Node, reason: str) -> None:
-    """Under ``custom``, which outlives retracing, and so reaches the report."""
-    node.meta["custom"] = {"undelegated_because": reason, **node.meta.get("custom", {})}
 
 
 def _convert(context: Context, node: Node, lacking: Collection[str]) -> str | None:

@@ -13,13 +13,13 @@ from exportslim.analysis.ranges import Ranges
 from exportslim.graph import sizes
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import operator_of
-from exportslim.lowering import windows
 from exportslim.lowering.attention.bounds import KERNELS, Bounds
 from exportslim.lowering.attention.masks import expose_masks, narrow_guards
 from exportslim.lowering.attention.narrowing import SharingBuilder
 from exportslim.lowering.attention.tiles import in_tiles
 from exportslim.lowering.attention.tiling import tiling_of
 from exportslim.lowering.kernels import Kernels
+from exportslim.lowering.sizes import windows
 from exportslim.ops import effects
 
 

@@ -15,7 +15,7 @@ from exportslim.graph import sizes
 from exportslim.graph.nodes import dtype_of, is_tensor, rank_of, shape_of
 from exportslim.graph.spans import Span
 from exportslim.lowering.attention.narrowing import SharingBuilder
-from exportslim.lowering.windows import size_from
+from exportslim.lowering.sizes.windows import size_from
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import arguments, is_tensor, name_of, rank_of, shape_of, source_of
 from exportslim.graph.sizes import Shape, is_static, same_shape
 from exportslim.graph.spans import Span
-from exportslim.lowering.windows import sliced
+from exportslim.lowering.sizes.windows import sliced
 from exportslim.ops import effects
 from exportslim.ops.elementwise import is_pointwise
 from exportslim.ops.families import EXPANDS, is_reshape

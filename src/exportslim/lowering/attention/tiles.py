@@ -25,7 +25,7 @@ from exportslim.lowering.attention.operands import (
     upright,
 )
 from exportslim.lowering.attention.tiling import Tiling
-from exportslim.lowering.windows import sliced
+from exportslim.lowering.sizes.windows import sliced
 
 aten = torch.ops.aten
 

@@ -25,7 +25,7 @@ from exportslim.lowering.attention.operands import (
     masking_steps,
     origin_of,
 )
-from exportslim.lowering.bounds import planned_size
+from exportslim.lowering.sizes.bounds import planned_size
 
 _LARGEST_WHOLE = 4 << 20  # bytes of scores
 _TILE_BYTES = 2 << 20  # about a core's cache

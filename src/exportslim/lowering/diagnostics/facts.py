@@ -1,32 +1,32 @@
-"""Reading plain facts off a program, before or after it is lowered."""
+"""Reading plain facts off the programs that go to the emitter."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from executorch.exir import EdgeProgramManager
-from executorch.exir.delegate import executorch_call_delegate
-from executorch.exir.schema import Program
+from torch.export import ExportedProgram
 from torch.fx import Node
 
+from exportslim.backends.delegate import refusal_of
 from exportslim.graph.control_flow import nodes_at_any_depth
 from exportslim.graph.journal import label_of, module_of, source_line_of
 from exportslim.graph.nodes import attribute_of, bytes_of, operator_of, source_of
-from exportslim.lowering.flow.while_loops import exit_unless
+from exportslim.lowering.executorch.operators import executorch_call_delegate
+from exportslim.lowering.executorch.patches.while_loops import exit_unless
 from exportslim.ops.work import Kind, work_of
 from exportslim.report.lowering_facts import Undelegated
 
 
-def delegates_of(edge: EdgeProgramManager) -> list[Any]:
-    calls = [node for _, node in _nodes(edge) if node.target is executorch_call_delegate]
+def delegates_of(programs: Mapping[str, ExportedProgram]) -> list[Any]:
+    calls = [node for _, node in _nodes(programs) if node.target is executorch_call_delegate]
     return [attribute_of(source_of(call)) for call in calls]
 
 
-def undelegated_in(edge: EdgeProgramManager) -> tuple[Undelegated, ...]:
+def undelegated_in(programs: Mapping[str, ExportedProgram]) -> tuple[Undelegated, ...]:
     return tuple(
         Undelegated(
-            method, label_of(node), module_of(node), source_line_of(node), bytes_of(node), _reason_for(node)
+            method, label_of(node), module_of(node), source_line_of(node), bytes_of(node), refusal_of(node)
         )
-        for method, node in _nodes(edge)
+        for method, node in _nodes(programs)
         if (work := work_of(node)) and work.kind is not Kind.VIEW and operator_of(node) is not exit_unless
     )
 
@@ -39,15 +39,7 @@ def delegate_bytes(delegates: list[Any]) -> int | None:
     )
 
 
-def _reason_for(node: Node) -> str:
-    return node.meta.get("custom", {}).get("undelegated_because", "")
-
-
-def planned_bytes(program: Program) -> int:
-    return max(sum(plan.non_const_buffer_sizes) for plan in program.execution_plan)
-
-
-def _nodes(edge: EdgeProgramManager) -> Iterator[tuple[str, Node]]:
-    for method in sorted(edge.methods):
-        for node in nodes_at_any_depth(edge.exported_program(method).graph_module):
+def _nodes(programs: Mapping[str, ExportedProgram]) -> Iterator[tuple[str, Node]]:
+    for method in sorted(programs):
+        for node in nodes_at_any_depth(programs[method].graph_module):
             yield method, node

@@ -1,42 +1,59 @@
-"""From ATen to the edge dialect, without ExecuTorch's two retraces where nothing is left to decompose."""
+"""From ATen to the edge dialect, and the user's passes there."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
+from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from exportslim.graph.editor import Editor
-from exportslim.graph.nodes import name_of, operator_of
-from exportslim.lowering import private
-from exportslim.lowering.request import Request
-from exportslim.lowering.routes import Plan
+from exportslim.graph.nodes import name_of, operator_of, tensors_of
+from exportslim.graph.private import fake_mode_of, is_higher_order
+from exportslim.lowering.executorch import private
+from exportslim.lowering.private import forget_unbound_symbols
 from exportslim.ops import effects
 
 aten = torch.ops.aten
 
 
-def to_edge_and_delegate(request: Request, plans: Mapping[str, Plan]) -> EdgeProgramManager:
-    programs = private.TracedInTurn({name: plan.program for name, plan in plans.items()})
-    passes = {name: plan.passes for name, plan in plans.items()}
-    config = request.compile_config
-    if config.preserve_ops or not all(map(_is_ready, plans.values())):
-        partitioners = {name: plan.partitioners for name, plan in plans.items()}
-        return to_edge_transform_and_lower(programs, passes, partitioners, request.constant_methods, config)
-    converted = {name: private.edge_program(_with_views(each), config) for name, each in programs.items()}
-    return EdgeProgramManager(converted, request.constant_methods, config).transform(passes)
+def in_edge_dialect(
+    program: ExportedProgram, config: EdgeCompileConfig, partitioners: Sequence[Any] = ()
+) -> ExportedProgram:
+    """Convert a program, without ExecuTorch's two retraces if nothing is left to decompose."""
+    forget_unbound_symbols(fake_mode_of([x for node in program.graph.nodes for x in tensors_of(node)]))
+    if partitioners or config.preserve_ops or not all(map(_is_final, program.graph.nodes)):
+        return private.decomposed_edge_program(program, config, partitioners)
+    return private.edge_program(_with_views(program), config)
 
 
-def _is_ready(plan: Plan) -> bool:
-    return not plan.partitioners and all(map(_is_final, plan.program.graph.nodes))
+def transformed(
+    program: ExportedProgram, passes: Sequence[Any], config: EdgeCompileConfig
+) -> ExportedProgram:
+    """Run passes as ``to_edge_transform_and_lower`` runs its ``transform_passes``."""
+    passes = [_AsOnePass(each) if isinstance(each, ExportedProgramPassManager) else each for each in passes]
+    edge = EdgeProgramManager(program, compile_config=config).transform(passes)
+    return private.with_tensors_lifted(edge.exported_program())
+
+
+class _AsOnePass(ExportedProgramPassBase):
+    """Wraps a pass manager, which in a list of passes would be handed a graph and not the program."""
+
+    def __init__(self, manager: ExportedProgramPassManager):
+        self._manager = manager
+
+    def call(self, program: ExportedProgram) -> ExportedProgramPassResult:
+        return self._manager(program)
 
 
 def _is_final(node: Node) -> bool:
     """Whether ExecuTorch's decomposition would leave the node as it is, or only make a view of it."""
     if (operator := operator_of(node)) is None:
-        return node.target is executorch_call_delegate or not private.is_higher_order(node.target)
+        return node.target is executorch_call_delegate or not is_higher_order(node.target)
     if operator in (aten.reshape.default, aten.item.default):
         return True
     return name_of(node).startswith("sym_") or not (
@@ -45,7 +62,7 @@ def _is_final(node: Node) -> bool:
 
 
 def _with_views(program: ExportedProgram) -> ExportedProgram:
-    """In the edge dialect a view is a copy, and takes any strides."""
+    """Spell reshapes as the edge dialect does, where a view is a copy and takes any strides."""
     editor = Editor(program)
     for node in editor.module.graph.find_nodes(op="call_function", target=aten.item.default):
         node.target = aten._local_scalar_dense.default

@@ -1,54 +1,70 @@
-"""From the edge dialect to a ``.pte``: planning memory and emitting instructions."""
+"""From the edge dialect to instructions and a plan of memory, by ExecuTorch's own emitter."""
 
 import warnings
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
+from executorch.exir import (
+    EdgeCompileConfig,
+    EdgeProgramManager,
+    ExecutorchBackendConfig,
+    ExecutorchProgramManager,
+    to_edge_transform_and_lower,
+)
 from executorch.exir.passes.reinplace import DEFAULT_INPLACEABLE_OPS, reinplace_pass
-from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
+from executorch.exir.schema import ExecutionPlan
+from torch.export import ExportedProgram
 
-from exportslim.lowering.bounds import PlanSizes, check_bounds, make_room_for_views
-from exportslim.lowering.executorch.patches.shared_weights import serialized
-from exportslim.lowering.executorch.views import with_slices_as_views
-from exportslim.lowering.flow.emission import resize_carries, with_operands_unplanned
-from exportslim.lowering.flow.while_loops import close_loops
-from exportslim.lowering.legalize.data_dependent import assume_inner_sizes_are_positive
-from exportslim.lowering.request import Request
-from exportslim.lowering.state.first_values import keep_initial_state, repair_named_state
-from exportslim.lowering.state.in_place import update_state_in_place
-from exportslim.lowering.state.sharing import declare_shared_state, with_state_shared
-from exportslim.lowering.windows import with_windows_emitted
+from exportslim.lowering.executorch import private
+from exportslim.lowering.executorch.hooks.loops import unplan_loop_operands
+from exportslim.lowering.executorch.hooks.sizes import emit_windows, plan_sizes
+
+HOOKS = [plan_sizes, emit_windows, unplan_loop_operands]
+
+
+@dataclass(frozen=True)
+class Emitted:
+    """A program that is emitted and not yet serialized, as the patches see it.
+
+    Attributes:
+        state_users: For each buffer in the arena of state, the methods that use it.
+    """
+
+    manager: ExecutorchProgramManager
+    state_users: Mapping[str, Sequence[str]]
+
+    @property
+    def plans(self) -> list[ExecutionPlan]:
+        """The plan of each method, but for the constant methods."""
+        return [x for x in self.manager.executorch_program.execution_plan if x.name in self.manager.methods]
 
 
 def emit(
-    request: Request, edge: EdgeProgramManager, has_bodies: bool
-) -> tuple[ExecutorchProgramManager, bytes]:
-    """Return the emitted program and the file's bytes. The edge programs are rewritten in place."""
-    programs = {method: edge.exported_program(method) for method in sorted(edge.methods)}
-    given = with_state_shared(request.backend_config or ExecutorchBackendConfig(), programs)
-    keep_initial_state(programs, given)
-    declare_shared_state(programs, given)
-    for method, program in programs.items():
-        check_bounds(method, program)
-        if given.reinplace_extra_ops:
-            reinplace_pass(program, given.reinplace_extra_ops - DEFAULT_INPLACEABLE_OPS)
-
-    config = with_windows_emitted(with_slices_as_views(_with_our_passes(given), request.kernels))
+    programs: Mapping[str, ExportedProgram],
+    constant_methods: dict[str, Any] | None,
+    compile_config: EdgeCompileConfig,
+    config: ExecutorchBackendConfig,
+) -> ExecutorchProgramManager:
+    """Emit the programs, which are rewritten in place on the way."""
+    # ExecuTorch's own updates in place overlook views, so only the operators that the user added get them.
+    for program in programs.values() if config.reinplace_extra_ops else ():
+        reinplace_pass(program, config.reinplace_extra_ops - DEFAULT_INPLACEABLE_OPS)
+    config = replace(config, run_reinplace_pass=False, reinplace_extra_ops=None)
+    for hook in HOOKS:
+        config = hook(config)
+    edge = EdgeProgramManager(
+        dict(programs), constant_methods, private.unchecked_compile_config(compile_config)
+    )
     # Without no_grad, retracing a loop would trace its backward pass too.
     with torch.no_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Mutation on a buffer")  # it says that first values are lost
-        emitted = edge.to_executorch(with_operands_unplanned(config) if has_bodies else config)
-
-    repairs = [make_room_for_views, *([close_loops, resize_carries] if has_bodies else [])]
-    edits = [repair(plan) for plan in emitted.executorch_program.execution_plan for repair in repairs]
-    edits.append(repair_named_state(emitted, programs))
-    return emitted, serialized(emitted, config, is_edited=any(edits))
+        warnings.filterwarnings("ignore", "Mutation on a buffer")  # It says that first values are lost.
+        return edge.to_executorch(config)
 
 
-def _with_our_passes(config: ExecutorchBackendConfig) -> ExecutorchBackendConfig:
-    """Return the configuration with ExecuTorch's in-place updates and default size planning replaced."""
-    if type(config.sym_shape_eval_pass) is ConstraintBasedSymShapeEvalPass:
-        config = replace(config, sym_shape_eval_pass=PlanSizes())
-    passes = [*config.passes, update_state_in_place, assume_inner_sizes_are_positive]
-    return replace(config, passes=passes, run_reinplace_pass=False, reinplace_extra_ops=None)
+def lowered_by_stock(
+    programs: dict[str, ExportedProgram], config: ExecutorchBackendConfig, **options: Any
+) -> bytes:
+    """Return the file that ExecuTorch gives with none of our stages, hooks or patches."""
+    return to_edge_transform_and_lower(programs, **options).to_executorch(config).buffer

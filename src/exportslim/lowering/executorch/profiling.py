@@ -44,12 +44,11 @@ class Profile:
 
 
 def planned_bytes_of(pte: bytes) -> int:
-    """For a file that came without facts. The runtime's bindings do not tell, so it is parsed."""
-    from executorch.exir._serialize._program import deserialize_pte_binary
+    """Return the planned memory of a file that came without facts. The runtime's bindings do not tell it."""
+    from exportslim.lowering.executorch.patches.arenas import planned_bytes
+    from exportslim.lowering.executorch.private import parsed
 
-    from exportslim.lowering.diagnostics.facts import planned_bytes
-
-    return planned_bytes(deserialize_pte_binary(pte).program)
+    return planned_bytes(parsed(pte))
 
 
 def profile(pte: bytes, inputs: Sequence[Any], runs: int = 5) -> Profile:

@@ -12,8 +12,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from executorch.exir.delegate import executorch_call_delegate
-from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
@@ -22,7 +20,12 @@ from exportslim.graph.copying import attach
 from exportslim.graph.editor import Editor
 from exportslim.graph.extraction import Extraction
 from exportslim.graph.literals import with_literals_lifted
-from exportslim.graph.nodes import attribute_of, placeholders, returned, value_of
+from exportslim.graph.nodes import attribute_of, placeholders, returned, source_of, value_of
+from exportslim.lowering.executorch.operators import (
+    LoweredBackendModule,
+    delegate_calls,
+    executorch_call_delegate,
+)
 from exportslim.lowering.flow import layouts
 from exportslim.lowering.flow.numbers import pass_numbers_as_tensors
 
@@ -83,8 +86,8 @@ def outline(name: str, program: ExportedProgram, written: frozenset[str]) -> Pie
 
 def stand_ins(module: GraphModule) -> Iterator[tuple[int, Node]]:
     """Each stand-in that is still there, with the index of its ``Call``."""
-    for node in module.graph.find_nodes(op="call_function", target=executorch_call_delegate):
-        if (delegate := attribute_of(node.args[0])).backend_id == _STAND_IN:
+    for node in delegate_calls(module):
+        if (delegate := attribute_of(source_of(node))).backend_id == _STAND_IN:
             yield int(delegate.processed_bytes), node
 
 

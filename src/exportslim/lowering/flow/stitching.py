@@ -5,7 +5,7 @@
 - A ``cond``'s results are copied at once. They point into memory that the next body reuses.
 - ``map`` becomes a ``scan`` without carries, since it is emitted for one input and output only.
 - Rows of a dynamic size are stacked at their largest size and cropped, since stacking cannot resize.
-- ``while_loop`` becomes a ``scan`` too: see ``while_loops.py``.
+- ``while_loop`` becomes a ``scan`` too: see ``executorch/patches/while_loops.py``.
 """
 
 import operator
@@ -13,7 +13,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from executorch.exir.sym_util import eval_upper_bound
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import Graph, GraphModule, Node
@@ -35,9 +34,10 @@ from exportslim.graph.nodes import (
 )
 from exportslim.graph.signature import external_tag_of
 from exportslim.graph.sizes import Shape
+from exportslim.lowering.executorch.operators import eval_upper_bound
+from exportslim.lowering.executorch.patches.while_loops import exit_unless
 from exportslim.lowering.flow.layouts import copied, format_of, in_format
 from exportslim.lowering.flow.outlining import Call, Piece, stand_ins
-from exportslim.lowering.flow.while_loops import exit_unless
 from exportslim.ops.families import is_reshape
 
 aten = torch.ops.aten

@@ -5,31 +5,17 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
-import torch
-from executorch.exir.dialects._ops import ops as exir_ops
-from executorch.exir.passes.executorch_prim_ops_registry import is_sym_op
-from executorch.exir.schema import ExecutionPlan
 from torch.fx import Node
 
-from exportslim.graph import private
 from exportslim.graph.nodes import name_of, operator_of, tensors_of
-from exportslim.lowering.flow.while_loops import exit_unless
+from exportslim.lowering.executorch.operators import is_sym_op, kernel_name
+from exportslim.lowering.executorch.patches.while_loops import exit_unless
 from exportslim.lowering.kernels.limits import limits_on
 from exportslim.lowering.kernels.operator_list import DEFAULT
 from exportslim.runtime import get_runtime
 
-aten = torch.ops.aten
-
 # Every build has these, whatever it selects.
 _BUILT_IN = ("executorch_prim::", "aten::sym_", "aten::_local_scalar_dense")
-# What ``to_edge`` puts in an operator's place.
-_EMITTED_AS = {
-    "aten::clone": "dim_order_ops::_clone_dim_order.out",
-    "aten::_to_copy": "dim_order_ops::_to_dim_order_copy.out",
-    "aten::empty.memory_format": "dim_order_ops::_empty_dim_order.out",
-    "aten::empty_like": "dim_order_ops::_empty_dim_order.out",
-}
-_VIEWS = ("aten::reshape", "aten::view", "aten::view_copy")
 _TAKE_COMPLEX = frozenset({"view_as_real", "_fft_r2c", "_fft_c2r", "view", "reshape", "select"})
 
 
@@ -75,30 +61,7 @@ def is_complex(node: Node) -> bool:
     return any(tensor.is_complex() for each in (node, *node.all_input_nodes) for tensor in tensors_of(each))
 
 
-@functools.cache
-def kernel_name(target: Any) -> str | None:
-    """Return the name of the kernel that a call is emitted as, or None if it cannot be emitted."""
-    operator: Any = private.aten_operator(target)
-    if operator.name() in _VIEWS:
-        return "executorch_prim::et_view.default"  # unless it is returned, it needs no kernel
-    if operator.name() == "exportslim::window":
-        return "aten::narrow_copy.out"
-    if operator is target and operator.name() in _EMITTED_AS:
-        return _EMITTED_AS[operator.name()]
-    schema = private.schema_of(operator)
-    namespace, name = schema.name.split("::")
-    if schema.is_mutable and name.endswith("_"):
-        return operator.name()
-    overload = schema.overload_name or "default"
-    if operator.is_view and hasattr(getattr(aten, f"{name}_copy", None), overload):
-        name += "_copy"
-    try:
-        return getattr(getattr(getattr(exir_ops.edge, namespace), name), overload).to_out_variant().name()
-    except (RuntimeError, AssertionError):  # ExecuTorch's two ways to say that it finds none
-        return None
-
-
-def kernels_in(plan: ExecutionPlan) -> list[str]:
+def kernels_in(plan: Any) -> list[str]:
     """Return the operators that an emitted method calls, but for those that every build has."""
     names = {f"{operator.name}.{operator.overload}".rstrip(".") for operator in plan.operators}
     return sorted(name for name in names if not name.startswith(_BUILT_IN))

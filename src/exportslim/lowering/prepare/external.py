@@ -6,21 +6,19 @@ backend's configuration, which is applied to what no delegate took. Here each im
 
 from dataclasses import replace
 
-from executorch.exir import ExecutorchBackendConfig
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import placeholders
 from exportslim.graph.signature import external_tag_of, tagged_external
+from exportslim.lowering.executorch.config import BackendConfig
 
 _DEFAULT_FILE = "_default_external_constant"  # as ExecuTorch calls it
 
 
-def with_chosen_weights_tagged(
-    program: ExportedProgram, config: ExecutorchBackendConfig | None
-) -> ExportedProgram:
-    if config is None or not (choose := config.external_constants):
+def with_chosen_weights_tagged(program: ExportedProgram, config: BackendConfig) -> ExportedProgram:
+    if not (choose := config.external_constants):
         return program
     editor = Editor(program)
     for node in placeholders(editor.module.graph):
@@ -33,13 +31,11 @@ def with_chosen_weights_tagged(
     return editor.finish_program()
 
 
-def with_tagged_weights_chosen(
-    config: ExecutorchBackendConfig | None, programs: list[ExportedProgram]
-) -> ExecutorchBackendConfig | None:
+def with_tagged_weights_chosen(config: BackendConfig, programs: list[ExportedProgram]) -> BackendConfig:
     """Return the configuration that sends each tagged weight, and no constant of ours, to its file."""
     if not any(map(tagged_external, programs)):
         return config
-    return replace(config or ExecutorchBackendConfig(), external_constants=external_tag_of)
+    return replace(config, external_constants=external_tag_of)
 
 
 def _is_weight(editor: Editor, node: Node) -> bool:

@@ -1,94 +1,67 @@
-"""State as the runtime needs it: in buffers, under one name in all methods, and in memory that they share."""
+"""Deciding which buffers the methods of a model share."""
 
-import warnings
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 
 import torch
-from executorch.exir import ExecutorchBackendConfig
-from executorch.exir.passes import MemoryPlanningPass
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec, TensorArgument
+from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 
-from exportslim.analysis.aliases import written_state
-from exportslim.errors import LoweringWarning
-from exportslim.graph import private
-from exportslim.graph.editor import Editor
+from exportslim.errors import InputError
 from exportslim.graph.nodes import output_node, placeholders, returned
-from exportslim.graph.signature import is_plain
-from exportslim.lowering.state.first_values import starts_at_zero
-
-_MAY_BE_STATE = (InputKind.BUFFER, InputKind.CONSTANT_TENSOR)  # a buffer's name goes first
-
-
-def with_state_in_buffers(methods: Mapping[str, ExportedProgram]) -> dict[str, ExportedProgram]:
-    """Return methods in which each written tensor is a buffer, with one name.
-
-    Export lifts a tensor that a model reaches by a plain attribute as a constant, even if it is written and
-    is registered as a buffer too. And two wrappers of one model give its buffers two names.
-    """
-    written = set()
-    for program in methods.values():
-        names = written_state(program)
-        written |= {_identity(tensor) for spec, tensor in _tensors(program) if spec.target in names}
-    names_by_tensor: dict[Hashable, str] = {}
-    for kind in _MAY_BE_STATE:
-        for spec, tensor in (each for program in methods.values() for each in _tensors(program)):
-            if spec.kind is kind and _identity(tensor) in written:
-                names_by_tensor.setdefault(_identity(tensor), str(spec.target))
-    return {name: _with_names(program, names_by_tensor) for name, program in methods.items()}
+from exportslim.graph.origins import identity_of
+from exportslim.graph.signature import fingerprint_of
+from exportslim.lowering.state.names import Methods, tensors_by_name
 
 
-def _with_names(program: ExportedProgram, names: Mapping[Hashable, str]) -> ExportedProgram:
-    state = {spec.arg.name: names[key] for spec, x in _tensors(program) if (key := _identity(x)) in names}
-    specs = [spec for spec in program.graph_signature.input_specs if spec.arg.name in state]
-    if all(spec.kind is InputKind.BUFFER and spec.target == state[spec.arg.name] for spec in specs):
-        return program
-    editor = Editor(program)
-    assert editor.signature
-    for name in dict.fromkeys(state.values()):
-        editor.signature.merge_as_buffer(
-            [x for x in editor.signature.specs if state.get(x.name) == name], name
+def ambiguous_names(methods: Methods) -> dict[str, list[str]]:
+    """Return the written names that stand for different tensors, each with the methods that use it."""
+    return {name: list(held) for name, held in tensors_by_name(methods).items() if _count(held) > 1}
+
+
+def check_names_are_unambiguous(methods: Methods) -> None:
+    for name, users in ambiguous_names(methods).items():
+        raise InputError(
+            f"The methods {users} each have a buffer {name!r}, but it is not one tensor in all. To share "
+            "it, export them from one model, or share by name: give backend_config a "
+            "MemoryPlanningPass(share_mutable_buffers=True). To keep the buffers apart, rename them."
         )
-    return editor.finish_program()
 
 
-def with_state_shared(
-    config: ExecutorchBackendConfig, programs: Mapping[str, ExportedProgram]
-) -> ExecutorchBackendConfig:
-    """Unless the user chose a memory planner, put the written buffers of all methods in one arena."""
-    if len(programs) < 2 or config.memory_planning_pass is not ExecutorchBackendConfig().memory_planning_pass:
-        return config
-    written = _written_by_any(programs)
-    for name in sorted(written):
-        held = {
-            method: x
-            for method, each in programs.items()
-            for spec, x in _tensors(each)
-            if spec.target == name
-        }
-        if len({(x.shape, x.dtype) for x in held.values()}) > 1:
-            problem = "has another shape or dtype in each. Give different buffers different names"
-        elif len(held) > 1 and not all(map(starts_at_zero, held.values())):
-            problem = "does not start at zero, so loading one would reset it for the rest. Export it as zeros"
-        else:
-            continue
-        message = f"The methods {sorted(held)} do not share their state: the buffer {name!r} {problem}."
-        warnings.warn(message, LoweringWarning, stacklevel=2)
-        return config
-    if not written:
-        return config
-    return replace(config, memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True))
+def check_can_share_by_name(methods: Methods) -> None:
+    for name, held in tensors_by_name(methods).items():
+        if _count(held) > 1 and len(set(map(fingerprint_of, held.values()))) > 1:
+            raise InputError(
+                f"The methods {list(held)} cannot share the buffer {name!r}, since its shape, dtype or first "
+                "value differs among them. Export them from one model, or give the buffers different names."
+            )
 
 
-def declare_shared_state(programs: Mapping[str, ExportedProgram], config: ExecutorchBackendConfig) -> None:
+def check_nothing_needs_sharing(methods: Methods) -> None:
+    """Refuse methods that use one tensor, under a memory planner that would give each a copy of its own."""
+    for name, held in tensors_by_name(methods).items():
+        if _count(held) < len(held):
+            raise InputError(
+                f"The methods {list(held)} share the buffer {name!r}, but this memory_planning_pass would "
+                "give each its own. Pass one MemoryPlanningPass for all, with share_mutable_buffers=True."
+            )
+
+
+def warning_of_loaders(shared: Mapping[str, list[str]]) -> str:
+    name, methods = next(iter(shared.items()))
+    return (
+        f"The methods {methods} share the buffer {name!r}, so the file loads only where methods share their "
+        "planned memory: in Python's Program.load_method, and in a C++ Module with share_memory_arenas. "
+        "The Module of Android and iOS and the LLM runner cannot, and fail to load it. For those, export one "
+        "method that does the work of all."
+    )
+
+
+def declare_as_written(programs: Mapping[str, ExportedProgram]) -> None:
     """Have a method that only reads a shared buffer return it as its own new value, which costs nothing.
 
-    ExecuTorch would take the buffer for a constant, store its zeros, and reset it on loading that method.
+    ExecuTorch would take the buffer for a constant, store it, and reset it on loading that method.
     """
-    if not getattr(config.memory_planning_pass, "share_mutable_buffers", False):
-        return
-    written = _written_by_any(programs)
+    written = {name for each in programs.values() for name in each.graph_signature.buffers_to_mutate.values()}
     for program in programs.values():
         signature, output = program.graph_signature, output_node(program.graph)
         only_read = written - set(signature.buffers_to_mutate.values())
@@ -101,16 +74,5 @@ def declare_shared_state(programs: Mapping[str, ExportedProgram], config: Execut
         program.graph_module.recompile()
 
 
-def _written_by_any(programs: Mapping[str, ExportedProgram]) -> set[str]:
-    return {name for each in programs.values() for name in each.graph_signature.buffers_to_mutate.values()}
-
-
-def _tensors(program: ExportedProgram) -> Iterator[tuple[InputSpec, torch.Tensor]]:
-    stored = {**program.state_dict, **program.constants}
-    for spec in program.graph_signature.input_specs:
-        if spec.kind in _MAY_BE_STATE and is_plain(tensor := stored[str(spec.target)]) and tensor.numel():
-            yield spec, tensor
-
-
-def _identity(tensor: torch.Tensor) -> Hashable:
-    return private.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+def _count(held: Mapping[str, torch.Tensor]) -> int:
+    return len(set(map(identity_of, held.values())))

@@ -1,17 +1,18 @@
 """Storing once a weight that both a delegate and a portable kernel read, such as a tied embedding.
 
-A delegate finds its weights in segments of their own, and a kernel in the constant segment. The runtime
-lets segments overlap, though ExecuTorch's serializer never writes them so. So the delegate's copy is written
-as a stub, and its segment is then pointed at the kernel's copy.
+Upstream fault: a delegate finds its weights in segments of their own, and a kernel in the constant segment,
+so the serializer stores such a weight twice. The runtime lets segments overlap. So the delegate's copy is
+written as a stub, and its segment is then pointed at the kernel's copy.
 """
 
 import io
 import struct
+from hashlib import sha256
 
 from executorch.exir import ExecutorchBackendConfig, ExecutorchProgramManager
 from flatbuffers.table import Table
 
-from exportslim.lowering import private
+from exportslim.lowering.executorch import private
 
 _STUB = b"\0"  # not empty, since a flatbuffer leaves out a field that is zero
 
@@ -20,6 +21,7 @@ _SEGMENTS, _CONSTANT_SEGMENT, _NAMED_DATA = 12, 14, 18  # of Program
 _OFFSET, _SIZE = 4, 6  # of DataSegment
 _KEY, _NAMED_SEGMENT = 4, 6  # of NamedData
 _OFFSETS = 6  # of SubsegmentOffsets
+_SEGMENT_BASE = 24  # The place in the file's header that says where the segments start.
 
 
 def serialized(emitted: ExecutorchProgramManager, config: ExecutorchBackendConfig, is_edited: bool) -> bytes:
@@ -38,20 +40,38 @@ def serialized(emitted: ExecutorchProgramManager, config: ExecutorchBackendConfi
     with file.getbuffer() as pte:
         for key, index in shared.items():
             _point_at_constant(pte, key, index, len(constants[index]))
+            if sha256(_named_bytes(pte, key)).digest() != sha256(constants[index]).digest():
+                raise AssertionError(f"the weight {key} does not read back from the file")
     return file.getvalue()
 
 
 def _point_at_constant(pte: memoryview, key: str, index: int, size: int) -> None:
     """Make the named data under ``key`` the constant of this index. The constant segment is the first."""
-    program = Table(pte, struct.unpack_from("<I", pte)[0])
-    named = next(
-        each for each in _tables(program, _NAMED_DATA) if each.String(_at(each, _KEY)) == key.encode()
-    )
-    segment = _tables(program, _SEGMENTS)[struct.unpack_from("<I", pte, _at(named, _NAMED_SEGMENT))[0]]
+    program, segment = _root(pte), _segment_of(pte, key)
     constants = Table(pte, program.Indirect(_at(program, _CONSTANT_SEGMENT)))
     (offset,) = struct.unpack_from("<Q", pte, constants.Vector(constants.Offset(_OFFSETS)) + 8 * index)
     struct.pack_into("<Q", pte, _at(segment, _OFFSET), offset)
     struct.pack_into("<Q", pte, _at(segment, _SIZE), size)
+
+
+def _named_bytes(pte: memoryview, key: str) -> memoryview:
+    """Return what the runtime will find under a key."""
+    segment = _segment_of(pte, key)
+    places = _SEGMENT_BASE, _at(segment, _OFFSET), _at(segment, _SIZE)
+    base, offset, size = (struct.unpack_from("<Q", pte, place)[0] for place in places)
+    return pte[base + offset : base + offset + size]
+
+
+def _root(pte: memoryview) -> Table:
+    return Table(pte, struct.unpack_from("<I", pte)[0])
+
+
+def _segment_of(pte: memoryview, key: str) -> Table:
+    program = _root(pte)
+    named = next(
+        each for each in _tables(program, _NAMED_DATA) if each.String(_at(each, _KEY)) == key.encode()
+    )
+    return _tables(program, _SEGMENTS)[struct.unpack_from("<I", pte, _at(named, _NAMED_SEGMENT))[0]]
 
 
 def _tables(table: Table, field: int) -> list[Table]:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from exportslim.lowering import private
-from exportslim.lowering.bounds import planned_size
 from exportslim.lowering.legalize.rules.registry import LOOP_RULES, legalizes
 from exportslim.lowering.legalize.rules.tensors import along, padded, selection
+from exportslim.lowering.sizes.bounds import planned_size
 
 
 @legalizes("torchvision::nms", table=LOOP_RULES)

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from exportslim.graph import sizes
 from exportslim.graph.sizes import Size
-from exportslim.lowering.bounds import planned_size
 from exportslim.lowering.legalize.rules.complex_numbers import Complex, times
 from exportslim.lowering.legalize.rules.movement import overlap_add
 from exportslim.lowering.legalize.rules.registry import COMPLEX_RULES, legalizes
 from exportslim.lowering.legalize.rules.tensors import constant, padded
+from exportslim.lowering.sizes.bounds import planned_size
 
 aten = torch.ops.aten
 

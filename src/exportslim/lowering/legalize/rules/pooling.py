@@ -9,9 +9,9 @@ from torch import Tensor
 
 from exportslim.graph import sizes
 from exportslim.graph.sizes import Size
-from exportslim.lowering.bounds import planned_size
 from exportslim.lowering.legalize.rules.registry import legalizes
 from exportslim.lowering.legalize.rules.tensors import at_least_single, per_axis
+from exportslim.lowering.sizes.bounds import planned_size
 
 aten = torch.ops.aten
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from exportslim.graph import sizes
 from exportslim.graph.sizes import Size
 from exportslim.lowering import private
-from exportslim.lowering.bounds import planned_size
 from exportslim.lowering.legalize.rules.registry import Selection
+from exportslim.lowering.sizes.bounds import planned_size
 
 
 def constant(compute: Callable[[], Tensor]) -> Tensor:

@@ -1,6 +1,6 @@
 """Partitioning a flat graph into few regions for the delegate, in near-linear time.
 
-A node's stage counts the times that a path to it leaves the delegate. The delegated nodes of one stage
+A node's level counts the times that a path to it leaves the delegate. The delegated nodes of one level
 are one region. No path leaves a region and comes back, so the regions are acyclic, and there are as few
 as the longest path allows.
 """
@@ -13,15 +13,13 @@ import networkx
 from networkx.utils import UnionFind
 from torch.fx import Node
 
-from exportslim.backends.xnnpack.cost import BOUNDARY_COST, saving_of
-from exportslim.backends.xnnpack.operators import Fragment, select
+from exportslim.backends.delegate import Delegate, Fragment
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import is_getitem, name_of, source_of
 from exportslim.ops import effects
 from exportslim.ops.families import EXPANDS, PERMUTES, is_reshape
 from exportslim.ops.qdq import is_conversion
 
-_MOST_ARGUMENTS = 4096  # that the runtime lets a delegate have
 _NOT_WORTH_IT = "entering the delegate would cost more than it saves"
 
 
@@ -43,23 +41,23 @@ class Partition:
         refusals: Why each call that is left over is.
     """
 
-    def __init__(self, editor: Editor, lacking: Collection[str]):
-        self._editor, self._graph = editor, editor.module.graph
+    def __init__(self, editor: Editor, delegate: Delegate):
+        self._editor, self._graph, self._delegate = editor, editor.module.graph, delegate
         self._fragments: dict[Node, Fragment] = {}
         self.refusals: dict[Node, str] = {}
-        self._live = self._live_nodes(lacking)
-        self._leave_out_boundary_views(self._stages())
-        self._live = self._live_nodes(None)  # a view that is left out reads the sizes in its shape
-        self._leave_out_small_components(self._stages())
-        self._live = self._live_nodes(None)
-        self.regions = list(self._regions(self._stages()))
+        self._live = self._live_nodes(selecting=True)
+        self._leave_out_boundary_views(self._levels())
+        self._live = self._live_nodes()  # a view that is left out reads the sizes in its shape
+        self._leave_out_small_components(self._levels())
+        self._live = self._live_nodes()
+        self.regions = list(self._regions(self._levels()))
         self.schedule = self._schedule()
 
     def _sources(self, node: Node) -> Collection[Node]:
         return self._fragments[node].reads if node in self._fragments else node.all_input_nodes
 
-    def _live_nodes(self, lacking: Collection[str] | None) -> dict[Node, list[Node]]:
-        """Return the readers of each node that must run, selecting fragments on the way if told what lacks.
+    def _live_nodes(self, selecting: bool = False) -> dict[Node, list[Node]]:
+        """Return the readers of each node that must run, and if asked, select fragments on the way.
 
         It goes backward, so that a node which a fragment looks past is dead unless another reads it.
         """
@@ -68,9 +66,9 @@ class Partition:
             if node not in readers and node.op == "call_function" and _is_removable(node):
                 continue
             readers.setdefault(node, [])
-            if lacking is not None and node.op == "call_function":
+            if selecting and node.op == "call_function":
                 self._editor.focus = node
-                if isinstance(found := select(node, self._editor, lacking), Fragment):
+                if not isinstance(found := self._delegate.select(node, self._editor), str):
                     self._fragments[node] = found
                 elif is_getitem(node):
                     self.refusals[source_of(node)] = found
@@ -80,16 +78,16 @@ class Partition:
                 readers.setdefault(source, []).append(node)
         return {node: readers[node] for node in self._graph.nodes if node in readers}
 
-    def _stages(self) -> dict[Node, int]:
-        stages: dict[Node, int] = {}
+    def _levels(self) -> dict[Node, int]:
+        levels: dict[Node, int] = {}
         last_draw = 0
         for node in self._live:
             leaves = node not in self._fragments
-            stages[node] = max(
-                (stages[x] + (leaves and x in self._fragments) for x in self._sources(node)), default=0
+            levels[node] = max(
+                (levels[x] + (leaves and x in self._fragments) for x in self._sources(node)), default=0
             )
             if leaves and effects.is_random(node):  # draws keep their order
-                stages[node] = last_draw = max(stages[node], last_draw)
+                levels[node] = last_draw = max(levels[node], last_draw)
         # Movement goes with its readers, so that the boundary holds the tensor that is there anyway.
         for node, readers in reversed(self._live.items()):
             is_movement = is_reshape(node) or name_of(node) in (*PERMUTES, *EXPANDS, "clone")
@@ -99,14 +97,14 @@ class Partition:
                 and readers
                 and all(x in self._fragments for x in readers)
             ):
-                stages[node] = min(stages[reader] for reader in readers)
-        return stages
+                levels[node] = min(levels[reader] for reader in readers)
+        return levels
 
-    def _leave_out_boundary_views(self, stages: dict[Node, int]) -> None:
-        """XNNPACK copies a region's input or result to reshape it, which the runtime does for free."""
+    def _leave_out_boundary_views(self, levels: dict[Node, int]) -> None:
+        """Leave to the runtime a reshape at a region's edge, which is free there and a copy inside."""
 
         def is_beside(view: Node, other: Node) -> bool:
-            return other in self._fragments and stages[other] == stages[view]
+            return other in self._fragments and levels[other] == levels[view]
 
         for view in filter(is_reshape, self._live):
             if view in self._fragments and not is_beside(view, source_of(view)):
@@ -117,36 +115,36 @@ class Partition:
             ):
                 del self._fragments[view]
 
-    def _leave_out_small_components(self, stages: dict[Node, int]) -> None:
+    def _leave_out_small_components(self, levels: dict[Node, int]) -> None:
         """A connected part of a region must save something, and the region more than its call costs."""
         parts: UnionFind[Node] = UnionFind(self._fragments)
         for node, fragment in self._fragments.items():
             parts.union(
-                node, *(x for x in fragment.reads if x in self._fragments and stages[x] == stages[node])
+                node, *(x for x in fragment.reads if x in self._fragments and levels[x] == levels[node])
             )
         savings: dict[Node, float] = collections.defaultdict(float)
         for node in self._fragments:
-            savings[parts[node]] += saving_of(node)
-        by_stage: dict[int, float] = collections.defaultdict(float)
+            savings[parts[node]] += self._delegate.saving(node)
+        by_level: dict[int, float] = collections.defaultdict(float)
         for part, saving in savings.items():
-            by_stage[stages[part]] += max(saving, 0)
+            by_level[levels[part]] += max(saving, 0)
         for node in list(self._fragments):
-            if savings[parts[node]] <= 0 or by_stage[stages[node]] <= BOUNDARY_COST:
+            if savings[parts[node]] <= 0 or by_level[levels[node]] <= self._delegate.call_cost:
                 del self._fragments[node]
                 self.refusals[source_of(node) if is_getitem(node) else node] = _NOT_WORTH_IT
 
-    def _regions(self, stages: dict[Node, int]) -> Iterator[Region]:
+    def _regions(self, levels: dict[Node, int]) -> Iterator[Region]:
         groups: dict[int, list[dict[Node, Fragment]]] = collections.defaultdict(lambda: [{}])
-        arguments: collections.Counter[int] = collections.Counter()  # at most, of each stage's last group
+        arguments: collections.Counter[int] = collections.Counter()  # at most, of each level's last group
         for node in filter(self._fragments.__contains__, self._live):
-            stage, fragment = stages[node], self._fragments[node]
+            level, fragment = levels[node], self._fragments[node]
             needed = len(fragment.reads) + len(fragment.literals) + 1
-            if arguments[stage] + needed > _MOST_ARGUMENTS:
-                groups[stage].append({})
-                arguments[stage] = 0
-            groups[stage][-1][node] = fragment
-            arguments[stage] += needed
-        for members in (group for stage in sorted(groups) for group in groups[stage]):
+            if arguments[level] + needed > self._delegate.most_arguments:
+                groups[level].append({})
+                arguments[level] = 0
+            groups[level][-1][node] = fragment
+            arguments[level] += needed
+        for members in (group for level in sorted(groups) for group in groups[level]):
             yield Region(
                 members, [x for x in members if any(reader not in members for reader in self._live[x])]
             )

@@ -1,9 +1,11 @@
 """What stands between a backend's partitioner and the program."""
 
-from collections.abc import Sequence
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from executorch.exir import to_edge
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager, to_edge
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
@@ -14,7 +16,7 @@ from exportslim.graph import sizes
 from exportslim.graph.control_flow import flows_in
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import name_of, operator_of, source_of, value_of
-from exportslim.lowering import private
+from exportslim.lowering.executorch import private
 
 _TAG = "delegation_tag"
 
@@ -47,6 +49,43 @@ class GuardedPartitioner(Partitioner):
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         return self._inner.transform_for_pre_decomposition(exported_program)
+
+
+class Monitors(contextlib.ExitStack):
+    """Opens each backend's monitor once, and only if one of its partitioners runs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._open: dict[Any, Monitor] = {}
+
+    def of(self, owner: Target) -> Monitor | None:
+        if owner.monitor and owner.monitor not in self._open:
+            self._open[owner.monitor] = self.enter_context(owner.monitor())
+        return self._open.get(owner.monitor)
+
+    def facts(self, delegates: Sequence[Any]) -> dict[str, Any]:
+        return {name: value for each in self._open.values() for name, value in each.facts(delegates).items()}
+
+
+def partitioned(
+    programs: Mapping[str, ExportedProgram],
+    partitioners: Mapping[str, Sequence[Partitioner]],
+    config: EdgeCompileConfig,
+) -> dict[str, ExportedProgram]:
+    """Run each program's partitioners in turn. All go together, since a backend may share weights."""
+
+    # Partitioners look for this name on the stack, and otherwise say that ``to_edge`` decomposed too much.
+    def to_edge_transform_and_lower(edge: EdgeProgramManager, turn: Sequence[Any]) -> EdgeProgramManager:
+        return edge.to_backend({name: each for name, each in zip(partitioners, turn, strict=True) if each})
+
+    edge = EdgeProgramManager(dict(programs), compile_config=config)
+    for turn in itertools.zip_longest(*partitioners.values()):
+        edge = to_edge_transform_and_lower(edge, turn)
+    return {name: edge.exported_program(name) for name in programs}
+
+
+def is_partitioner(value: object) -> bool:
+    return isinstance(value, Partitioner)
 
 
 def read_past_copies(graph: Graph) -> None:

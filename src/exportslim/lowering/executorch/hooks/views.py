@@ -19,10 +19,11 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from exportslim.graph import sizes
 from exportslim.graph.nodes import arguments, operator_of, placeholders, shape_of, source_of, value_of
-from exportslim.lowering.kernels import Kernels
 from exportslim.ops import effects
 
 aten = torch.ops.aten
+
+KERNEL = "aten::empty.out"
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,14 @@ class _View:
     offset: int  # in bytes
 
 
-def with_slices_as_views(config: ExecutorchBackendConfig, kernels: Kernels) -> ExecutorchBackendConfig:
-    """Slices stay copies under a planner of another class, and where the application owns the state."""
+def slices_as_views(config: ExecutorchBackendConfig) -> ExecutorchBackendConfig:
+    """Plan slices of state as views. They stay copies under a planner of another class, and where the
+    application owns the state.
+    """
 
     def wrapped(planner: Any) -> Any:
         places_state = type(planner) is MemoryPlanningPass and planner.alloc_mutable_buffers
-        return _ViewPlanner(planner) if places_state and kernels.has("aten::empty.out") else planner
+        return _ViewPlanner(planner) if places_state else planner
 
     given = config.memory_planning_pass
     if isinstance(given, dict):

@@ -82,7 +82,7 @@ def _between(inputs: set[Node], results: Sequence[Node]) -> list[Node]:
 
 
 def _copy(part: Extraction, node: Node) -> None:
-    """Sizes are no inputs of a delegate, so each call says in another way what XNNPACK infers."""
+    """Sizes are no inputs of a delegate, so each call says in another way what the backend infers."""
     if is_reshape(node):  # a view also needs strides that the call's operands may not have
         shape = [size if isinstance(size, int) else -1 for size in shape_of(node)]
         x = part.copies[source_of(node)]

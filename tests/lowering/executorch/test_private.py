@@ -6,13 +6,14 @@ from torch import nn
 from torch.export import Dim
 
 import exportslim
-from tests.kit import export, randn
+from tests.kit import count, export, randn
+from tests.lowering.running import stock_partitioner
 
 exir = pytest.importorskip("executorch.exir")
 
 
 def test_serializing_again_shows_edits_and_nothing_else():
-    from exportslim.lowering.private import serialize_again
+    from exportslim.lowering.executorch.private import serialize_again
 
     config = exir.ExecutorchBackendConfig()
     emitted = exir.to_edge(export(nn.Linear(4, 4), randn(2, 4))).to_executorch(config)
@@ -22,7 +23,7 @@ def test_serializing_again_shows_edits_and_nothing_else():
 
 
 def test_a_decomposed_program_reaches_the_edge_dialect_as_it_does_by_to_edge():
-    from exportslim.lowering.private import edge_program
+    from exportslim.lowering.executorch.private import edge_program
 
     program = export(lambda x: (x.permute(1, 0) * 2).clone(), randn(2, 4)).run_decompositions()
     public = exir.to_edge(program).exported_program()
@@ -32,11 +33,10 @@ def test_a_decomposed_program_reaches_the_edge_dialect_as_it_does_by_to_edge():
 
 
 def test_the_operators_that_executorch_decomposes_are_known():
-    from exportslim.lowering.private import is_decomposed, is_higher_order
+    from exportslim.lowering.executorch.private import is_decomposed
 
     assert is_decomposed(torch.ops.aten.silu.default) and is_decomposed(torch.ops.aten.linear.default)
     assert not is_decomposed(torch.ops.aten.add.Tensor)
-    assert is_higher_order(torch.ops.higher_order.cond) and not is_higher_order(torch.ops.aten.add.Tensor)
 
 
 def test_external_weights_are_saved_beside_the_program(tmp_path):
@@ -46,12 +46,33 @@ def test_external_weights_are_saved_beside_the_program(tmp_path):
     assert (tmp_path / "a.pte").stat().st_size < model.weight.nbytes < data.stat().st_size
 
 
-def test_methods_traced_in_turn_start_with_no_unbound_symbol():
-    from exportslim.lowering.private import TracedInTurn
+def test_a_conversion_starts_with_no_unbound_symbol():
+    from exportslim.lowering.executorch.edge import in_edge_dialect
 
     program = export(lambda x: x + 1, randn(3), dynamic=[{0: Dim("n")}])
     shape_env = next(iter(program.graph.nodes)).meta["val"].fake_mode.shape_env
     shape_env.create_unbacked_symint()
     assert shape_env.pending_fresh_unbacked_symbols
-    exir.to_edge(TracedInTurn(forward=program))
+    assert in_edge_dialect(program, exir.EdgeCompileConfig()).dialect == "EDGE"
     assert not shape_env.pending_fresh_unbacked_symbols
+
+
+def test_the_conversion_keeps_whole_what_a_partitioner_asks_for():
+    from exportslim.lowering.executorch.private import decomposed_edge_program
+
+    def linears(partitioners):
+        program = export(nn.Linear(4, 4), randn(2, 4))
+        return count(decomposed_edge_program(program, exir.EdgeCompileConfig(), partitioners), "linear")
+
+    assert (linears([]), linears([stock_partitioner()])) == (0, 1)
+
+
+def test_a_tensor_that_a_pass_attached_becomes_an_input():
+    from exportslim.lowering.executorch.private import with_tensors_lifted
+
+    program = exir.to_edge(export(lambda x: x * x, randn(3))).exported_program()
+    (product,) = [node for node in program.graph.nodes if node.op == "call_function"]
+    program.graph_module.register_buffer("twos", torch.full((3,), 2.0))
+    with program.graph.inserting_before(product):
+        product.update_arg(1, program.graph.get_attr("twos"))
+    assert not with_tensors_lifted(program).graph.find_nodes(op="get_attr")

@@ -1,5 +1,7 @@
 """``while_loop`` on a runtime that has jumps, from an emitter that has only ``scan``.
 
+Upstream fault: the emitter refuses ``while_loop``.
+
 The loop is emitted as a scan of one step, with a marker between its test and its body. Two edits
 to the instructions then make it a true loop, with no bound on its trips:
 
@@ -16,6 +18,7 @@ import torch
 from executorch.exir.schema import EValue, ExecutionPlan, Instruction, Int, JumpFalseCall, KernelCall
 
 from exportslim.errors import InputError
+from exportslim.lowering.executorch.emission import Emitted
 
 _MARKER = "exportslim::exit_unless"
 _END_OF_A_SCAN = ["executorch_prim::add", "executorch_prim::eq", "jump", "executorch_prim::sub"]
@@ -28,18 +31,16 @@ _library.impl("exit_unless", torch.empty_like, "Meta")
 exit_unless = torch.ops.exportslim.exit_unless.default
 
 
-def close_loops(plan: ExecutionPlan) -> bool:
-    """Turn each marker of a method into its loop's exit. False if there was none."""
-    names = [operator.name for operator in plan.operators]
-    if _MARKER not in names:
-        return False
-    for chain in plan.chains:
-        steps = [_step(instruction, names) for instruction in chain.instructions]
-        for position, step in enumerate(steps):
-            if step == _MARKER:
-                _close(plan, chain.instructions, steps, position)
-    _drop_operator(plan, names.index(_MARKER))
-    return True
+def close_loops(emitted: Emitted) -> bool:
+    """Turn each marker into its loop's exit."""
+    plans = [plan for plan in emitted.plans if any(operator.name == _MARKER for operator in plan.operators)]
+    for plan in plans:
+        names, instructions = [operator.name for operator in plan.operators], plan.chains[0].instructions
+        steps = [_step(instruction, names) for instruction in instructions]
+        for position in [position for position, step in enumerate(steps) if step == _MARKER]:
+            _close(plan, instructions, steps, position)
+        _drop_operator(plan, names.index(_MARKER))
+    return bool(plans)
 
 
 def _close(plan: ExecutionPlan, instructions: list[Instruction], steps: list[str], marker: int) -> None:

@@ -7,19 +7,14 @@ ExecuTorch retraces a program many times. Each time ``item`` would give a new sy
 slice another. ``size`` always gives the symbol that it names, and ``window`` takes its length on trust.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import torch
-from executorch.exir import ExecutorchBackendConfig
-from executorch.exir.dialects._ops import ops as exir_ops
-from torch.fx import GraphModule, Node
-from torch.fx.passes.infra.pass_base import PassResult
+from torch.fx import Node
 
 from exportslim.graph import private, sizes
 from exportslim.graph.builder import Builder
-from exportslim.graph.control_flow import nodes_at_any_depth
-from exportslim.graph.nodes import operator_of, value_of
+from exportslim.graph.nodes import value_of
 from exportslim.graph.spans import Span
 
 aten = torch.ops.aten
@@ -51,16 +46,3 @@ def sliced(builder: Builder, x: Node, dim: int, span: Span) -> Node:
     if sizes.is_static(span.start, span.count) or span.covers(value_of(x).shape[dim]):
         return builder.slice(x, dim, span)
     return builder.call(window, x, dim, span.start, span.count)
-
-
-def with_windows_emitted(config: ExecutorchBackendConfig) -> ExecutorchBackendConfig:
-    def replace_then_convert(module: GraphModule) -> PassResult:
-        for node in nodes_at_any_depth(module):
-            if operator_of(node) is size:
-                node.target, node.args = aten._local_scalar_dense.default, node.args[:1]
-            elif operator_of(node) is window:
-                node.target = exir_ops.edge.aten.narrow_copy.default
-        return config.to_out_var_pass(module)
-
-    # The first hook after the last retrace.
-    return replace(config, to_out_var_pass=replace_then_convert)

@@ -1,0 +1,104 @@
+"""What a backend declares if it writes its delegate itself, in place of one of ExecuTorch's partitioners.
+
+Lowering derives the rest: which calls form regions, the order in which they run, and the reason for each
+call that stays outside.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch.fx import Node
+
+from exportslim.graph.editor import Editor
+
+_REFUSAL = "undelegated_because"
+
+
+class Fragment(Protocol):
+    """The backend's operations for one node."""
+
+    @property
+    def reads(self) -> Mapping[Node, Any]:
+        """The nodes whose values it needs. It may look past the node's own operands."""
+
+    @property
+    def literals(self) -> Mapping[Any, torch.Tensor]:
+        """The constants that it needs as further inputs, by the backend's own handle for each."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """One region, as the runtime loads it.
+
+    Attributes:
+        weights: ExecuTorch's ``NamedDataStoreOutput``, with the bytes that the blob refers to.
+        peak_bytes: The most memory that the region's inner tensors take at once.
+    """
+
+    blob: bytes
+    weights: Any
+    peak_bytes: int
+
+
+class Delegate(Protocol):
+    """A backend that takes a program's calls in ATen, region by region."""
+
+    @property
+    def backend_id(self) -> str:
+        """The name under which the runtime registers the backend."""
+
+    @property
+    def stock_target(self) -> str:
+        """The preset that reaches the same backend by ExecuTorch's partitioner, as a baseline."""
+
+    @property
+    def call_cost(self) -> float:
+        """The cost of entering and leaving the delegate."""
+
+    @property
+    def most_arguments(self) -> int:
+        """The number of inputs and results that one call may have."""
+
+    @property
+    def passes(self) -> Mapping[str, Callable[[Any], None]]:
+        """The passes that put decomposed calls into the forms that the backend takes, by name."""
+
+    def keeps(self, node: Node) -> bool:
+        """Return whether the backend wants the call whole, and not decomposed."""
+
+    def prepare(self, editor: Editor) -> None:
+        """Edit the decomposed program once, before the backend's passes run."""
+
+    def is_pinned(self, node: Node) -> bool:
+        """Return whether ``prepare`` added the node, and no pass may change it."""
+
+    def select(self, node: Node, editor: Editor) -> Fragment | str:
+        """Return how the backend computes a node, or why it cannot."""
+
+    def saving(self, node: Node) -> float:
+        """Return the cost that delegating the node saves, in the unit of ``call_cost``."""
+
+    def join(
+        self,
+        fragments: Mapping[Node, Any],
+        operands: Sequence[Node],
+        literals: Mapping[Any, Node],
+        results: Sequence[Node],
+    ) -> Any:
+        """Return the backend's own graph of a region. ``literals`` says which operand holds each."""
+
+    def compile(
+        self, graph: Any, input_orders: Sequence[Sequence[int]], output_orders: Sequence[Sequence[int]]
+    ) -> Compiled:
+        """Compile what ``join`` returned, given the order in memory of each argument's axes."""
+
+
+def note_refusal(node: Node, reason: str) -> None:
+    """Record why a delegate left a call. Only ``custom`` outlives retracing, and so reaches the report."""
+    node.meta["custom"] = {_REFUSAL: reason, **node.meta.get("custom", {})}
+
+
+def refusal_of(node: Node) -> str:
+    return node.meta.get("custom", {}).get(_REFUSAL, "")

@@ -1,0 +1,107 @@
+"""The order of the stages of ``lower``, and the one function that runs them."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+
+from exportslim.backends.target import Target
+from exportslim.driver.dumps import listing_of
+from exportslim.driver.manager import PassManager
+from exportslim.errors import InputError
+from exportslim.lowering.diagnostics.failures import explained
+from exportslim.lowering.job import Job, Stage
+from exportslim.lowering.lowered import Lowered
+from exportslim.lowering.request import Request
+from exportslim.lowering.stages.delegation import (
+    bound_attention,
+    compile_delegates,
+    partition,
+    record,
+    run_partitioners,
+    to_edge,
+    user_passes,
+)
+from exportslim.lowering.stages.emission import diagnose, emit, patch, serialize, view_state
+from exportslim.lowering.stages.legalization import (
+    legalize,
+    legalize_edge,
+    legalize_leftovers,
+    look_up_integers,
+)
+from exportslim.lowering.stages.optimization import (
+    optimize,
+    optimize_edge,
+    optimize_for_delegate,
+    optimize_leftovers,
+)
+from exportslim.lowering.stages.result import result_of
+from exportslim.lowering.stages.state import (
+    place_state,
+    split_state,
+    store_state,
+    unify_state,
+    update_in_place,
+)
+from exportslim.lowering.stages.structure import outline, prepare, stitch
+from exportslim.pipeline import pass_names_of
+
+_log = logging.getLogger(__name__)
+
+FRONT = [prepare, unify_state, split_state, optimize, store_state, look_up_integers, outline, legalize]
+EDGE = [to_edge, optimize_edge, user_passes]
+REGIONS = [record, optimize_for_delegate, bound_attention, partition]
+COMPILE = [optimize_leftovers, compile_delegates]
+BACK = [legalize_edge, stitch, diagnose, place_state, update_in_place, view_state, emit, patch, serialize]
+
+# A backend that writes its own delegate takes its regions in ATen, so that little goes to the edge dialect.
+OWN_DELEGATE = [*FRONT, *REGIONS, legalize_leftovers, to_edge, *COMPILE, *BACK]
+# The user's passes and ExecuTorch's partitioners must see the whole program in the edge dialect.
+OWN_DELEGATE_AFTER_PASSES = [*FRONT, *EDGE, *REGIONS, *COMPILE, *BACK]
+PARTITIONERS = [*FRONT, *EDGE, record, run_partitioners, *BACK]
+
+OPTIONAL_STAGES = [stage.name for stage in OWN_DELEGATE if stage.is_optional]
+
+
+def lower_request(request: Request) -> tuple[Lowered, list[str]]:
+    """Return the result of all the stages, and the warnings for the user."""
+    job = start(request)
+    for _ in run(job, stages_for(request)):
+        pass
+    return result_of(job)
+
+
+def stages_for(request: Request) -> list[Stage]:
+    has_passes = any(request.transform_passes.values()) or request.target.before_partitioning
+    own = OWN_DELEGATE_AFTER_PASSES if has_passes else OWN_DELEGATE
+    stages = own if request.delegate else PARTITIONERS
+    return [stage for stage in stages if request.disabled.isdisjoint((stage.name, stage.belongs_to))]
+
+
+def switches_of(target: Target) -> list[str]:
+    """Return every name that ``disable`` takes: those of the passes, and then those of the stages."""
+    return [*pass_names_of(target), *OPTIONAL_STAGES]
+
+
+def start(request: Request) -> Job:
+    known = list(dict.fromkeys(name for target in request.targets.values() for name in switches_of(target)))
+    if unknown := request.disabled.difference(known):
+        raise InputError(f"There is no pass {min(unknown)!r}. The passes and stages are: {', '.join(known)}.")
+    manager = PassManager(
+        request.methods.values(), max_constant_growth=request.max_constant_growth, dump_dir=request.dump_dir
+    )
+    return Job(request, manager, dict(request.methods), request.backend_config)
+
+
+def run(job: Job, stages: Sequence[Stage]) -> Iterator[Stage]:
+    """Run the stages, and yield each when it is done, so that a caller can look at the job or stop."""
+    with job.monitors:
+        for stage in stages:
+            begun = time.perf_counter()
+            with explained(f"run the stage {stage.name!r}", job.programs.values()):
+                stage.run(job)
+            seconds = job.seconds[stage.name] = time.perf_counter() - begun
+            _log.info(timing := f"The stage {stage.name} took {1e3 * seconds:.1f} ms")
+            if job.manager.dumps:
+                listings = (f"# {name}\n{listing_of(x.graph_module)}" for name, x in job.programs.items())
+                job.manager.dumps.write(f"stage_{stage.name}", "\n".join(listings), f"# {timing}\n")
+            yield stage

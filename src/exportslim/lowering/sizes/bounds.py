@@ -1,0 +1,46 @@
+"""The sizes that memory is planned for, where shapes are dynamic.
+
+Each symbol is planned at its upper bound, or at its example if it has none. ExecuTorch makes that choice for
+each whole size, so one unbounded factor plans ``batch * length`` at the example's length too, and a reshape
+then holds less than the tensor that it came from.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch.export import ExportedProgram
+
+from exportslim.graph import sizes
+from exportslim.graph.nodes import is_tensor, placeholders, shape_of
+from exportslim.graph.sizes import Size
+from exportslim.lowering import private
+
+# The runtime holds a size in 32 bits. Larger bounds are artefacts, such as a slice's "to the end".
+_LARGEST_SIZE = 2**31 - 1
+
+
+def upper_bound(size: Size) -> int | None:
+    """Return the most that a size can be, or None if the program sets no limit."""
+    return size if isinstance(size, int) else private.upper_bound(size, _LARGEST_SIZE, use_examples=False)
+
+
+def planned_size(size: Size) -> int | None:
+    """Return what a size is planned at, or None if it depends on data and has no bound."""
+    if (bound := upper_bound(size)) is not None:
+        return bound
+    return private.upper_bound(size, _LARGEST_SIZE, use_examples=True)
+
+
+def warnings_of_bounds(method: str, program: ExportedProgram) -> Iterator[str]:
+    """Yield a warning if the file takes an axis of an input only up to its example's size."""
+    unbounded = [
+        f"axis {axis} of {node.name} (example: {sizes.hint(size)})"
+        for node in filter(is_tensor, placeholders(program.graph))
+        for axis, size in enumerate(shape_of(node))
+        if isinstance(size, torch.SymInt) and upper_bound(size) is None
+    ]
+    if unbounded:
+        yield (
+            f"Method {method!r} has no upper bound for {', '.join(unbounded)}. Memory is planned for the "
+            "example, so a larger call may fail. Export with torch.export.Dim(name, max=...) to take more."
+        )
