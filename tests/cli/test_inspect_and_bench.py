@@ -32,7 +32,7 @@ def test_the_demo_verifies_and_measures(command):
     outcome = command("demo", "--layers", 1, "--rounds", 1)
     assert outcome.code == 0, outcome.err
     assert "Same results" in outcome.out
-    assert "Speedup over stock lowering" in outcome.out
+    assert outcome.out.startswith("Speedup over stock lowering")
 
 
 @pytest.mark.parametrize("option", ["--threads=0", "--tolerance=-1", "--tolerance=nan", "--tolerance=tight"])

@@ -39,7 +39,7 @@ def test_a_pt2_comes_out_verified_with_its_extra_files(command, model, tmp_path)
     shutil.copy(model, source)
     outcome = command("optimize", source, "-o", output, "--report", tmp_path / "report.json")
     assert outcome.code == 0, outcome.err
-    assert all(words in outcome.out for words in ("Optimized for generic", "Operators", "Same results"))
+    assert all(words in outcome.out for words in ("Optimized for generic", "Arithmetic", "Same results"))
     extra = {"labels.txt": ""}
     with output.open("rb") as file:
         exportslim.verify(torch.export.load(model), torch.export.load(file, extra_files=extra))

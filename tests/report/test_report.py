@@ -10,7 +10,7 @@ import exportslim
 from exportslim.graph.journal import Note
 from exportslim.report import Report, join_reports, make_report, sections, units
 from exportslim.report.lowering_facts import LoweringFacts, MissingKernel, SlowFallback, Undelegated
-from exportslim.report.record import Round
+from exportslim.report.record import Round, Timing
 from exportslim.report.table import Table
 from exportslim.report.tally import Tally, tally_by_module
 from tests.verification.programs import export
@@ -47,7 +47,10 @@ def test_joining_keeps_every_change_and_each_passes_last_reasons():
     joined = join_reports({"forward": [first, report([note("b")], [note("new")], "edge")]}, FACTS)
     assert [n.text for n in joined.changes] == ["a", "b"]
     assert [n.text for n in joined.reasons] == ["kept", "new"]
-    assert list(sections.comparisons(joined)) == ["As exported", "In the edge dialect"]
+    assert [row[0] for row in sections.totals(joined).rows if row[0]] == [
+        "As exported",
+        "In the edge dialect",
+    ]
     assert joined.lowering == FACTS
 
 
@@ -69,8 +72,17 @@ def test_equal_reasons_share_a_row_and_the_largest_come_first():
 
 def test_text_shows_the_npu_and_merges_repeated_blocks():
     text = str(dataclasses.replace(report(), lowering=FACTS))
-    assert re.search(r"NPU cycles.*NPU SRAM.*12,345 +4.1 kB", text, re.DOTALL)
+    assert re.search(r"NPU cycles +12,345.*NPU SRAM +4.1 kB", text, re.DOTALL)
     assert "a.*.b" in text
+
+
+def test_text_and_page_open_with_what_the_user_gets_and_not_with_counts():
+    facts = dataclasses.replace(FACTS, npu_cycles=None)
+    shown = dataclasses.replace(report(after=9), lowering=facts, timing=Timing(0.012, 1.7, 1))
+    for text in (str(shown), shown.to_html()):
+        words = ["12 ms", "1.70 times", "2.5 kB", "1 kB", "1 operator", "cumsum", "not times", "+125.0%"]
+        places = list(map(text.index, words))
+        assert places == sorted(places)
 
 
 def test_text_and_page_show_what_lowering_found():
@@ -110,7 +122,16 @@ def test_the_page_is_whole_and_needs_no_other_file(tmp_path):
 def test_json_has_a_version_and_every_field(tmp_path):
     dataclasses.replace(report([note()]), lowering=FACTS).save(tmp_path / "report.json")
     saved = json.loads((tmp_path / "report.json").read_text())
-    assert list(saved) == ["version", "target", "changes", "reasons", "rounds", "lowering", "quantization"]
+    assert list(saved) == [
+        "version",
+        "target",
+        "changes",
+        "reasons",
+        "rounds",
+        "lowering",
+        "quantization",
+        "timing",
+    ]
     assert saved["version"] == 1
     assert saved["changes"][0]["source"] == note().source
     assert saved["rounds"][0]["after"][""]["operators"] == 3

@@ -47,7 +47,9 @@ def make_parser() -> argparse.ArgumentParser:
     _add_timing(bench)
 
     demo = _command(commands, "demo", "speed up a built-in vision transformer, with no download")
-    demo.add_argument("--layers", type=positive, default=12, metavar="N", help="its depth (default: 12)")
+    demo.add_argument(
+        "--layers", type=positive, default=12, metavar="N", help="the model's depth (default: 12)"
+    )
     demo.set_defaults(target=None, disable=[], max_constant_growth=None, dump_dir=None, kernels=None)
     demo.set_defaults(verify=True, tolerance=None)
     _add_timing(demo)
@@ -80,7 +82,7 @@ def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
         "--report", type=Path, metavar="FILE", help="write the full report, as .json or .html"
     )
     parser.add_argument(
-        "-v", "--verbose", action="store_true", help="show each pass's log, libraries' logs and tracebacks"
+        "-v", "--verbose", action="store_true", help="show each stage and pass with its time, and tracebacks"
     )
     return parser
 
@@ -97,7 +99,11 @@ def _add_model(parser: argparse.ArgumentParser, targets: str) -> None:
         help="first import a module, or a .py file, that registers operators or types; may be repeated",
     )
     parser.add_argument(
-        "--disable", action="append", default=[], metavar="PASS", help="switch a pass off; may be repeated"
+        "--disable",
+        action="append",
+        default=[],
+        metavar="PASS",
+        help="switch a pass or a stage off; may be repeated",
     )
     parser.add_argument(
         "--kernels",
@@ -113,7 +119,7 @@ def _add_model(parser: argparse.ArgumentParser, targets: str) -> None:
         help="how much folding may add to the constants (default: 768 KiB and 4%% of the weights)",
     )
     parser.add_argument(
-        "--dump-dir", type=Path, metavar="DIR", help="write the graph there after each pass that changes it"
+        "--dump-dir", type=Path, metavar="DIR", help="write the graph there after each stage and pass"
     )
 
 
@@ -132,7 +138,9 @@ def _add_quantization(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="the largest relative L2 error that quantization may make in an output (default: 0.02)",
     )
-    parser.add_argument("--prefer", choices=("speed", "size"), help="what to spend it on (default: speed)")
+    parser.add_argument(
+        "--prefer", choices=("speed", "size"), help="what quantization aims for (default: speed)"
+    )
 
 
 def _add_verification(parser: argparse.ArgumentParser) -> None:
@@ -153,12 +161,16 @@ def _add_verification(parser: argparse.ArgumentParser) -> None:
 
 def _add_timing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--threads", type=positive, default=1, metavar="N", help="of the runtime (default: 1)"
+        "--threads", type=positive, default=1, metavar="N", help="the runtime's threads (default: 1)"
     )
-    parser.add_argument("--rounds", type=positive, default=21, metavar="N", help="of timing (default: 21)")
+    parser.add_argument(
+        "--rounds", type=positive, default=21, metavar="N", help="rounds of timing (default: 21)"
+    )
     parser.add_argument("--profile", action="store_true", help="show time by operator, from ETDump")
     _add_top(parser)
 
 
 def _add_top(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--top", type=positive, default=10, metavar="N", help="rows a table (default: 10)")
+    parser.add_argument(
+        "--top", type=positive, default=10, metavar="N", help="rows in each table (default: 10)"
+    )

@@ -3,6 +3,7 @@
 import functools
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch.export import ExportedProgram
 
@@ -14,16 +15,19 @@ from exportslim.cli.screen import Screen
 from exportslim.errors import InputError
 from exportslim.lowering.executorch.profiling import Profile
 from exportslim.lowering.stock import lower_stock
-from exportslim.report import sections, units
+from exportslim.report import units
+from exportslim.report.outcome import outside_the_delegate
+from exportslim.report.record import Timing
 from exportslim.report.table import Table
 from exportslim.verification.inputs import read_calls
 from exportslim.verification.on_runtime import obstacle_for_target, runtime_inputs
 
-_MEASURES: dict[str, Callable[[Entry], str]] = {
-    "Latency (quartiles)": lambda entry: entry.latency.show(units.duration),
-    "Planned memory": lambda entry: units.size(entry.planned_bytes),
-    "File size": lambda entry: units.size(len(entry.pte)),
-    "Lowering time (CPU)": lambda entry: units.duration(entry.lowering_seconds),
+# Each measure has a function that reads it off an entry, and one that shows it.
+_MEASURES: dict[str, tuple[Callable[[Entry], float], Callable[[float], str]]] = {
+    "Time of a call": (lambda entry: entry.latency.median, units.duration),
+    "File size": (lambda entry: len(entry.pte), units.size),
+    "Planned memory": (lambda entry: entry.planned_bytes, units.size),
+    "Time to lower (CPU)": (lambda entry: entry.lowering_seconds, units.duration),
 }
 
 
@@ -44,32 +48,46 @@ def bench(program: ExportedProgram, options: Namespace, screen: Screen) -> None:
     with steps.lowering(target, screen):
         lowered = comparison.add_ours(target=target, kernels=options.kernels, **steps.pass_options(options))
     verdict = steps.verdict(program, lowered, calls, options, screen)
-    steps.save_report(lowered.report, options, screen)
     with screen.step("Lowering as stock ExecuTorch does"):
         comparison.add_baseline(STOCK, functools.partial(lower_stock, target=target))
     with screen.step("Timing"):
         comparison.measure(options.rounds)
 
+    ratio = comparison.speedup(OURS)
+    timing = Timing(comparison.entries[OURS].latency.median, ratio.median if ratio else None, options.threads)
+    steps.save_report(replace(lowered.report, timing=timing), options, screen)
+
+    if ratio:
+        where = " on the first call" if len(flat) > 1 else ""
+        screen.say(f"Speedup over stock lowering{where}: {ratio.show('{:.2f}x'.format)}", "bold")
+        screen.say("That is the median over the rounds of timing, and the range of the middle half.\n", "dim")
+    else:
+        screen.say(f"Stock ExecuTorch fails on this model: {comparison.failures[STOCK]}\n", "bold")
     names = [name for name in (STOCK, OURS) if name in comparison.entries]
-    rows = [[label, *(read(comparison.entries[name]) for name in names)] for label, read in _MEASURES.items()]
-    title = f"On this machine, with {options.threads} thread{'s' * (options.threads > 1)}"
-    screen.show(sections.totals(lowered.report), Table(title, ["Measure", *names], rows, names))
+    screen.show(_side_by_side({name: comparison.entries[name] for name in names}, options.threads))
     if len(flat) > 1:
         with screen.step("Timing the calls in order"):
             files = {name: comparison.entries[name].pte for name in names}
             stretches = time_by_position(files, flat, options.top, options.rounds)
         screen.show(_by_position(stretches, names))
+    assert lowered.report.lowering
+    screen.say("{}: {}. {}".format(*outside_the_delegate(lowered.report.lowering)))
     screen.say(verdict)
-    if ratio := comparison.speedup(OURS):
-        where = " on the first call" if len(flat) > 1 else ""
-        screen.say(f"Speedup over stock lowering{where}: {ratio.show('{:.2f}x'.format)}", "bold")
-    else:
-        screen.say(f"Stock ExecuTorch fails on this model: {comparison.failures[STOCK]}", "bold")
     if options.profile:
         with screen.step("Profiling"):
             tables = [_by_operator(name, comparison.profile(name)).top(options.top) for name in names]
         screen.say("")
         screen.show(*tables)
+
+
+def _side_by_side(entries: dict[str, Entry], threads: int) -> Table:
+    rows = []
+    for label, (read, show) in _MEASURES.items():
+        values = list(map(read, entries.values()))
+        rows.append([label, *map(show, values), units.change(*values) if STOCK in entries else ""])
+    title, figures = f"On this machine, with {units.counted(threads, 'thread')}", [*entries, "Change"]
+    note = "Planned memory is what the runtime sets aside. Weights and the delegate's own memory come on top."
+    return Table(title, ["Measure", *figures], rows, figures, note=note)
 
 
 def _by_position(stretches: list[Stretch], names: list[str]) -> Table:

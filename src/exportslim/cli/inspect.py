@@ -7,13 +7,14 @@ from exportslim.cli import steps
 from exportslim.cli.screen import Screen
 from exportslim.errors import ExportslimError, PassError
 from exportslim.report import Report, sections
+from exportslim.report.outcome import outcome
 
 
 def run(options: Namespace, screen: Screen) -> None:
     report, caveat = _report(options, screen)
     steps.save_report(report, options, screen)
     details = [table.top(options.top) for table in sections.details(report)]
-    screen.show(sections.totals(report), sections.lowering(report), *details)
+    screen.show(outcome(report), *details)
     if not report.changes:
         screen.say("The optimizer would change nothing.")
     if caveat:
@@ -21,7 +22,7 @@ def run(options: Namespace, screen: Screen) -> None:
 
 
 def _report(options: Namespace, screen: Screen) -> tuple[Report, str]:
-    """Of lowering; or else of optimizing alone, with the reason."""
+    """Return the report of lowering, or else that of optimizing alone and why lowering was refused."""
     target = get_target(options.target or "xnnpack")
     program = steps.load(options, screen).program
     caveat = ""

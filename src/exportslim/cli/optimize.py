@@ -7,9 +7,10 @@ from exportslim.backends.registry import get_target
 from exportslim.cli import steps
 from exportslim.cli.screen import Screen
 from exportslim.lowering import Lowered
-from exportslim.report import quantization, sections, units
+from exportslim.report import quantization, units
+from exportslim.report.outcome import outcome
 
-_CALLS_TO_VERIFY = 4  # after quantization, which has run them all
+_CALLS_TO_VERIFY = 4  # Quantization has already run all of the calls.
 
 
 def run(options: Namespace, screen: Screen) -> None:
@@ -25,16 +26,14 @@ def run(options: Namespace, screen: Screen) -> None:
     result = (steps.lowered if wants_pte else steps.optimized)(program, target, options, screen)
     verdict = steps.verdict(program, result, calls, options, screen)
 
-    # Before any table, since a reader that closes the pipe early ends the command.
+    # The file is written before any table, since a reader that closes the pipe early ends the command.
     with screen.step(f"Writing {options.output}"):
         product = result if isinstance(result, Lowered) else replace(archive, program=result.program)
         product.save(options.output)
-    steps.save_report(replace(result.report, quantization=facts), options, screen)
+    steps.save_report(report := replace(result.report, quantization=facts), options, screen)
 
-    if facts:
-        screen.show(quantization.summary(facts), quantization.layers(facts).top(options.top))
-    else:
-        screen.show(sections.totals(result.report))
-    screen.show(sections.lowering(result.report))
+    screen.show(outcome(report), *(table.top(options.top) for table in quantization.tables(facts)))
     screen.say(verdict)
+    if facts and options.verify:
+        screen.say("That check does not involve the float program, so --max-error does not apply to it.")
     screen.say(f"Wrote {options.output} ({units.size(options.output.stat().st_size)})", "bold")

@@ -2,7 +2,7 @@
 
 import jinja2
 
-from exportslim.report import quantization, sections
+from exportslim.report import outcome, quantization, sections
 from exportslim.report.record import Record
 
 _ROWS_UNFOLDED = 8
@@ -20,8 +20,7 @@ def render(report: Record, *, whole_page: bool) -> str:
     return environment.get_template("page.html").render(
         whole_page=whole_page,
         report=report,
-        facts=sections.lowering(report),
-        stages=sections.comparisons(report),
+        outcome=outcome.outcome(report),
         tables=[table for table in sections.details(report) if table.rows],
         plot=report.quantization and quantization.plot(report.quantization),
         unfolded=_ROWS_UNFOLDED,

@@ -34,20 +34,17 @@ def tables(facts: QuantizationFacts | None) -> list[Table]:
 
 
 def summary(facts: QuantizationFacts) -> Table:
-    where = " on the runtime" if facts.is_measured_on_runtime else ""
-    errors = f"{facts.calibration_error:.3g} in {_calls(facts.calibration_calls)} of calibration"
-    if facts.held_out_error is not None:
-        errors = f"{facts.held_out_error:.3g} in {_calls(facts.held_out_calls)} held out, {errors}"
     counts = Counter(layer.precision for layer in facts.layers).most_common()
-    rows = [
-        [f"Error{where}", errors],
-        ["Error allowed", "any" if facts.max_error is None else f"{facts.max_error:g}"],
-        ["Estimated speed", f"{facts.speedup:.2f}x float"],
-        ["Weights", f"{units.size(facts.bytes)}, from {units.size(facts.float_bytes)}"],
-        ["Layers", ", ".join(f"{count} {precision}" for precision, count in counts) or "none"],
-        *(["Note", remark] for remark in facts.remarks),
-    ]
-    return Table(f"Quantized with the scheme {facts.scheme}", ["Measure", "Result"], rows)
+    rows = [["Layers", ", ".join(f"{count} {precision}" for precision, count in counts) or "none"]]
+    if facts.held_out_error is not None:
+        calls = units.counted(facts.held_out_calls, "call")
+        rows.append([f"Error in {calls} held out", f"{facts.held_out_error:.3g}"])
+    calls = units.counted(facts.calibration_calls, "call")
+    rows.append([f"Error in {calls} of calibration", f"{facts.calibration_error:.3g}"])
+    rows += [["Note", remark] for remark in facts.remarks]
+    where = "on the runtime" if facts.is_measured_on_runtime else "in PyTorch"
+    note = f"An error compares whole outputs of the quantized program {where} with the float program's."
+    return Table(f"Quantized with the scheme {facts.scheme}", ["Measure", "Result"], rows, note=note)
 
 
 def layers(facts: QuantizationFacts) -> Table:
@@ -69,7 +66,7 @@ def layers(facts: QuantizationFacts) -> Table:
 
 
 def plot(facts: QuantizationFacts) -> Plot:
-    """The float program is one of the choices."""
+    """Return a dot for each choice that was measured, and one for the float program."""
     is_float = not any(trial.is_chosen for trial in facts.trials)
     points = [(1.0, 0.0, is_float)]
     points += [
@@ -88,7 +85,3 @@ def _round_axis(largest: float) -> float:
     """Return the end of an axis whose quarters are round numbers."""
     power = 10 ** math.floor(math.log10(largest / 4))
     return next(4 * step * power for step in (1, 2, 2.5, 5, 10) if 4 * step * power >= largest * (1 - 1e-9))
-
-
-def _calls(count: int) -> str:
-    return f"{count} call{'s' * (count != 1)}"

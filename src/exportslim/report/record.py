@@ -1,6 +1,6 @@
 """What a report holds, as plain data. The tables and the page are drawn from this."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from exportslim.graph.journal import Note
@@ -22,6 +22,15 @@ class Round:
     after: Mapping[str, Tally]
 
 
+@dataclass(frozen=True)
+class Timing:
+    """The median time of one call on this machine. ``speedup`` is over stock lowering, if that works."""
+
+    seconds: float
+    speedup: float | None
+    threads: int
+
+
 @dataclass(frozen=True, repr=False)
 class Record:
     """The fields of a report, which are also those of its JSON."""
@@ -32,3 +41,10 @@ class Record:
     rounds: list[Round]
     lowering: LoweringFacts | None = None
     quantization: QuantizationFacts | None = None
+    timing: Timing | None = None
+
+
+def totals_of(rounds: Sequence[Round]) -> tuple[Tally, Tally]:
+    """Return the sums over all modules, before and after."""
+    before = sum((tally for one in rounds for tally in one.before.values()), Tally())
+    return before, sum((tally for one in rounds for tally in one.after.values()), Tally())

@@ -46,10 +46,10 @@ class Report(Record):
             file.write(render().encode(errors="backslashreplace"))
 
     def __str__(self) -> str:
-        from exportslim.report import sections, terminal
+        from exportslim.report import outcome, sections, terminal
 
         details = [table.top(_ROWS_AS_TEXT) for table in sections.details(self)]
-        return terminal.plain_text([sections.totals(self), sections.lowering(self), *details])
+        return terminal.plain_text([outcome.outcome(self), *details])
 
     def _repr_html_(self) -> str:
         from exportslim.report import page

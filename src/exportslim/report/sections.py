@@ -3,14 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Any
 
 from exportslim.graph.journal import Note
 from exportslim.report import quantization, units
 from exportslim.report.lowering_facts import MissingKernel, SlowFallback, Undelegated
-from exportslim.report.record import Record, Round
+from exportslim.report.record import Record, Round, totals_of
 from exportslim.report.table import Table
 from exportslim.report.tally import Tally
 
@@ -26,59 +25,23 @@ _PATH = re.compile(r"^.*?(?=:\d+(:|$))")
 _INDEX = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
-@dataclass(frozen=True)
-class Comparison:
-    label: str
-    before: int
-    after: int
-    show: Callable[[float], str]
-
-    @property
-    def cells(self) -> list[str]:
-        return [self.show(self.before), self.show(self.after), units.change(self.before, self.after)]
-
-
-def comparisons(report: Record) -> dict[str, list[Comparison]]:
-    """Return the totals of all methods, for each dialect that the optimizer ran in."""
-    stages = {}
-    for dialect in dict.fromkeys(one.dialect for one in report.rounds):
-        rounds = [one for one in report.rounds if one.dialect == dialect]
-        before = sum((tally for one in rounds for tally in one.before.values()), Tally())
-        after = sum((tally for one in rounds for tally in one.after.values()), Tally())
-        stages[_STAGES[dialect]] = [
-            Comparison(label, getattr(before, field), getattr(after, field), show)
-            for field, (label, show) in _MEASURES.items()
-        ]
-    return stages
-
-
 def totals(report: Record) -> Table:
-    rows = [
-        ["" if position else stage, measure.label, *measure.cells]
-        for stage, measures in comparisons(report).items()
-        for position, measure in enumerate(measures)
-    ]
+    """Return the counts of all methods, for each dialect that the optimizer ran in."""
+    rows = []
+    for dialect in dict.fromkeys(one.dialect for one in report.rounds):
+        sides = totals_of([one for one in report.rounds if one.dialect == dialect])
+        for position, (field, (label, show)) in enumerate(_MEASURES.items()):
+            before, after = (getattr(side, field) for side in sides)
+            stage = "" if position else _STAGES[dialect]
+            rows.append([stage, label, show(before), show(after), units.change(before, after)])
     figures = ["Before", "After", "Change"]
-    return Table(f"Optimized for {report.target}", ["Round", "Measure", *figures], rows, figures)
-
-
-def lowering(report: Record) -> Table:
-    """Return one row, or none if nothing was lowered."""
-    if (facts := report.lowering) is None:
-        return Table("The .pte", [], [])
-    cells = {
-        "Delegate calls": units.count(facts.partitions),
-        "Operators outside": units.count(len(facts.undelegated)),
-        "Planned memory": units.size(facts.planned_bytes),
-    }
-    if facts.delegate_bytes is not None:
-        cells["Delegate memory"] = units.size(facts.delegate_bytes)
-    cells["File size"] = units.size(facts.file_bytes)
-    if facts.npu_cycles is not None:
-        cells["NPU cycles (estimated)"] = units.count(facts.npu_cycles)
-    if facts.npu_sram_bytes is not None:
-        cells["NPU SRAM (estimated)"] = units.size(facts.npu_sram_bytes)
-    return Table("The .pte", list(cells), [list(cells.values())], list(cells))
+    note = (
+        "These are counts, not times. A count can rise while the time falls, as when one slow operator "
+        "becomes several that the delegate takes."
+    )
+    return Table(
+        "Counts in each round of optimization", ["Round", "Measure", *figures], rows, figures, note=note
+    )
 
 
 def changes(report: Record) -> Table:
@@ -87,7 +50,9 @@ def changes(report: Record) -> Table:
 
 def reasons(report: Record) -> Table:
     return _ranked(
-        "What stayed, and why", ["Pass", "Reason", "Operator", "Source"], map(_cells, report.reasons)
+        "What the optimizer left as it was, and why",
+        ["Pass", "Reason", "Operator", "Source"],
+        map(_cells, report.reasons),
     )
 
 
@@ -138,7 +103,7 @@ def modules(report: Record) -> Table:
 
 
 def details(report: Record) -> list[Table]:
-    in_order = (missing_kernels, slow_fallbacks, reasons, undelegated, changes, modules, kernels)
+    in_order = (missing_kernels, slow_fallbacks, undelegated, reasons, changes, modules, totals, kernels)
     return [*quantization.tables(report.quantization), *(section(report) for section in in_order)]
 
 
@@ -164,7 +129,7 @@ def _ranked(title: str, headings: list[str], rows: Iterable[tuple[tuple[str, ...
     for cells, size in rows:
         groups[cells].append(size)
     ranked = sorted(groups.items(), key=lambda group: -sum(group[1]))
-    figures = ["Bytes", "Nodes"]
+    figures = ["Bytes written", "Calls"]
     merged = [[units.size(sum(sizes)), units.count(len(sizes)), *cells] for cells, sizes in ranked]
     return Table(title, [*figures, *headings], merged, figures)
 

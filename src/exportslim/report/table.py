@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Table:
-    """``figures`` are the headings of the columns that hold numbers."""
+    """``figures`` are the headings of the columns that hold numbers, and ``note`` says how to read them."""
 
     title: str
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
     figures: Sequence[str] = ()
     omitted: int = 0
+    note: str = ""
 
     def top(self, count: int) -> "Table":
         return replace(self, rows=self.rows[:count], omitted=self.omitted + len(self.rows[count:]))

@@ -17,9 +17,11 @@ def print_tables(console: Console, tables: Iterable[Table]) -> None:
     for table in tables:
         if table.rows:
             console.print(literal(table.title, "bold"))
+            if table.note:
+                console.print(literal(table.note, "dim"))
             console.print(_drawn(table))
             if table.omitted:
-                console.print(f"and {table.omitted} smaller", style="dim", highlight=False)
+                console.print(f"and {table.omitted} more", style="dim", highlight=False)
             console.print()
 
 
@@ -30,7 +32,7 @@ def plain_text(tables: Iterable[Table]) -> str:
 
 
 def literal(text: str, style: str = "") -> Text:
-    """Names come from the model, so they are neither markup nor escape sequences."""
+    """Return text with no markup and no escape sequence, since names come from the model."""
     return Text("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), style)
 
 

@@ -7,6 +7,10 @@ def count(number: float) -> str:
     return f"{round(number):,}"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{count(number)} {noun}{'s' * (number != 1)}"
+
+
 def size(number: float) -> str:
     return _scaled(number, ("B", "kB", "MB", "GB", "TB"))
 
@@ -26,7 +30,7 @@ def change(before: float, after: float) -> str:
 
 
 def _scaled(number: float, units: Sequence[str]) -> str:
-    """Three digits, in the largest unit that leaves one before the point."""
+    """Return three digits, in the largest unit that leaves one before the point."""
     power = next((p for p in range(len(units)) if number < 999.5 * 1000**p), len(units) - 1)
     value = number / 1000**power
     return f"{value:.3g} {units[power]}" if value < 999.5 else f"{value:,.0f} {units[power]}"

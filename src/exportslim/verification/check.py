@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from exportslim.analysis.aliases import written_state
 from exportslim.errors import InputError, VerificationError
 from exportslim.lowering import Lowered
+from exportslim.report import units
 from exportslim.verification.calls import Call, example_call, varied_calls
 from exportslim.verification.candidate import Candidate, Findings, Turn, check_turns, program_of
 from exportslim.verification.comparison import Mismatch
@@ -47,7 +48,7 @@ class Verification:
 
     def describe(self, original: str = "the original program") -> str:
         """Return the verdict in sentences, with these words for the program that served as the original."""
-        calls = f"{len(self.calls)} call{'s' * (len(self.calls) > 1)}"
+        calls = units.counted(len(self.calls), "call")
         inputs = "; ".join(dict.fromkeys(self.calls))
         lines = [
             f"Same results: {self.subject} matches {original} in {calls}, on {inputs}.",
