@@ -14,10 +14,10 @@ from exportslim.extras import require_executorch
 
 @functools.cache
 def get_runtime() -> Any:
-    """ExecuTorch's ``Runtime``, with the quantized kernels registered."""
+    """Return ExecuTorch's ``Runtime``, with the quantized kernels registered."""
     require_executorch()
     runtime = importlib.import_module("executorch.runtime").Runtime.get()
-    # Only after the runtime: on 1.6.0 the other order leaves the CPU delegate several times slower.
+    # The kernels come second, since on 1.6.0 the other order makes the CPU delegate several times slower.
     importlib.import_module("executorch.kernels.quantized")
     return runtime
 
@@ -48,7 +48,7 @@ class LoadedMethod:
         return self.program.load_method(name)
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        """Takes flat inputs and leaves them alone. Returns the inputs that it wrote, then the outputs."""
+        """Run on copies of flat inputs. Return the inputs that the method wrote, and then the outputs."""
         return self._method.execute(
             [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in inputs]
         )

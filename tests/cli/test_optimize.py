@@ -9,6 +9,7 @@ import torch.ao.quantization.fx._decomposed
 import exportslim
 from exportslim.cli import steps
 from exportslim.pipeline import PASS_NAMES
+from tests.kit import needs_executorch
 from tests.verification.programs import export, randn
 
 CUSTOM = """
@@ -122,3 +123,15 @@ def test_passes_can_be_watched_and_their_constants_limited(command, tmp_path):
     assert "tril" in str(torch.export.load(slim).graph)
     assert "folding" not in command("optimize", model, "-o", slim).err
     assert "tril" not in str(torch.export.load(slim).graph)
+
+
+@needs_executorch
+def test_every_stage_of_lowering_is_shown_with_its_time_and_can_be_switched_off(command, model, tmp_path):
+    dumps, report = tmp_path / "dumps", tmp_path / "report.json"
+    options = ["-v", "--dump-dir", dumps, "--report", report, "--disable", "update_in_place", "--quantize"]
+    outcome = command("optimize", model, "-o", tmp_path / "out.pte", *options)
+    stages = json.loads(report.read_text())["lowering"]["stage_seconds"]
+    assert {"prepare", "emit"} < stages.keys() and "update_in_place" not in stages
+    for stage in stages:
+        (dump,) = dumps.glob(f"*_stage_{stage}.fx.txt")
+        assert all(f"The stage {stage} took" in text for text in (outcome.err, dump.read_text()))

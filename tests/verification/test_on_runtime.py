@@ -148,3 +148,25 @@ def test_the_file_is_loaded_by_the_default_module_with_the_weights_cache_on(monk
     before, program = cache(), export(lambda m, x: m.linear(x), linear=nn.Linear(4, 4))
     exportslim.verify(program, exportslim.lower(program))
     assert seen == [{"weight_cache_enabled": True}] and cache() == before
+
+
+def test_state_that_is_right_only_on_fresh_memory_is_a_fault():
+    from exportslim.lowering.stock import lower_stock
+
+    program = export(lambda m, x: m.total.add_(x) * 2, total=torch.zeros(3, 4))
+    lowered = exportslim.lower(program)
+    exportslim.verify(program, lowered)
+    with pytest.raises(VerificationError, match="memory that was in use"):
+        exportslim.verify(program, dataclasses.replace(lowered, buffer=lower_stock(program)), bisect=False)
+
+
+def test_a_faulty_stage_of_lowering_is_named(monkeypatch):
+    from exportslim.verification import diagnosis
+
+    program = export(lambda m, x: x + 1)
+    right, wrong = exportslim.lower(program), exportslim.lower(export(lambda m, x: x + 2))
+    monkeypatch.setattr(
+        diagnosis, "lower", lambda *_, disable: right if "update_in_place" in disable else wrong
+    )
+    with pytest.raises(VerificationError, match=r"the stage update_in_place: .*--disable update_in_place"):
+        exportslim.verify(program, wrong)

@@ -2,20 +2,22 @@ import pytest
 import torch
 
 import exportslim
-from tests.kit import Model, export, needs_executorch, randn
+from tests.kit import Model, needs_executorch, randn
 
 pytestmark = needs_executorch
 
 
+def methods_on(written, read):
+    bodies = {"add": (lambda m, x: m.total.add_(x).sum(), written), "read": (lambda m, x: m.total * x, read)}
+    return {
+        name: torch.export.export(Model(body, total=total), (randn(64),))
+        for name, (body, total) in bodies.items()
+    }
+
+
 @pytest.fixture(scope="module")
 def methods():
-    def add(m, x):
-        return m.total.add_(x).sum()
-
-    return {
-        "add": export(Model(add, total=torch.zeros(64)), randn(64)),
-        "read": export(Model(lambda m, x: m.total * x, total=torch.zeros(64)), randn(64)),
-    }
+    return methods_on(total := torch.zeros(64), total)
 
 
 def in_turn(*names):
@@ -32,11 +34,17 @@ def test_a_method_sees_what_the_others_wrote(methods):
         exportslim.verify(methods, lowered, in_turn("write"))
 
 
-def test_state_that_the_file_does_not_share_is_found(methods):
+def test_methods_share_what_is_one_tensor_or_is_shared_by_name(methods):
     from executorch.exir import ExecutorchBackendConfig
     from executorch.exir.passes import MemoryPlanningPass
 
-    apart = ExecutorchBackendConfig(memory_planning_pass=MemoryPlanningPass())
-    lowered = exportslim.lower(methods, "portable", backend_config=apart)
+    def lowered(shares):
+        planner = MemoryPlanningPass(share_mutable_buffers=shares)
+        config = ExecutorchBackendConfig(memory_planning_pass=planner)
+        return exportslim.lower(unrelated, "portable", backend_config=config)
+
+    unrelated, calls = methods_on(torch.zeros(64), torch.zeros(64)), in_turn("add", "add", "read")
+    exportslim.verify(unrelated, lowered(True), calls)
+    exportslim.verify(unrelated, apart := lowered(False), calls)
     with pytest.raises(exportslim.VerificationError, match="read, after 2 earlier calls"):
-        exportslim.verify(methods, lowered, in_turn("add", "add", "read"))
+        exportslim.verify(methods, apart, calls)

@@ -19,6 +19,7 @@ from exportslim.backends.target import Target
 from exportslim.errors import InputError
 from exportslim.extras import require_executorch, require_extra
 from exportslim.graph.signature import check_is_program
+from exportslim.isolation import isolated
 from exportslim.quantization.holdout import calls_for
 from exportslim.quantization.progress import open_progress
 from exportslim.report import Report
@@ -40,6 +41,7 @@ class Quantized(Generic[P]):
     target: Target = field(repr=False)
 
 
+@isolated()
 def quantize(
     program: P,
     target: Target | str = "xnnpack",
@@ -66,7 +68,7 @@ def quantize(
         scheme: ``auto`` chooses for each layer. ``dynamic_int8``, ``static_int8``, ``weight_int8``
             and ``int4`` apply to all layers, and raise ``QuantizationError`` above ``max_error``.
         prefer: ``speed`` or ``size``: what ``auto`` spends the error on.
-        disable: Names of passes to switch off.
+        disable: Names of passes, and of optional stages of lowering, to switch off.
         progress: Is called with a line for each step. By default a terminal shows a spinner.
     """
     methods = _methods_of(program)
@@ -85,8 +87,9 @@ def quantize(
         calls = calls_for(program, inputs)
         from exportslim.quantization.steps import Quantizing, Request
 
+        disabled = frozenset([disable] if isinstance(disable, str) else disable)
         request = Request(
-            target, quantization, calls, float(max_error), metric, _SCHEMES[scheme], prefer, disable
+            target, quantization, calls, float(max_error), metric, _SCHEMES[scheme], prefer, disabled
         )
         with tempfile.TemporaryDirectory() as folder, open_progress(progress) as shown:
             quantized, report = Quantizing(methods, request, Path(folder), shown).run()

@@ -19,7 +19,6 @@ from exportslim.backends.target import Target
 from exportslim.errors import ExportslimError, InputError, LoweringWarning, summary_of
 from exportslim.lowering import lower
 from exportslim.quantization.holdout import Calls
-from exportslim.quantization.methods import share_nonzero_state
 from exportslim.quantization.progress import Progress
 from exportslim.verification.execution import Execution, Programs
 from exportslim.verification.inputs import outgrows_example
@@ -169,8 +168,6 @@ def relative_error(squares: Sequence[tuple[float, float]], standard_errors: floa
 def _foreseen_obstacle(reference: Reference, target: Target) -> str | None:
     if obstacle := obstacle_for_target(target):
         return obstacle
-    if share_nonzero_state(reference.programs):
-        return "The runtime shares a buffer between methods only if it starts at zero."
     for index, call in enumerate(reference.calls.all):
         if outgrows_example(reference.programs[call.method], call):
             return (

@@ -6,7 +6,6 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from exportslim.graph.editor import Editor
-from exportslim.verification.execution import Programs, written_by_any
 
 
 class Method:
@@ -21,10 +20,3 @@ class Method:
         """Return an editor of a new copy, and its node for each of ``nodes``."""
         editor = Editor(self.program, self._written)
         return editor, dict(zip(self.nodes, list(editor.nodes()), strict=True))
-
-
-def share_nonzero_state(programs: Programs) -> bool:
-    """Whether several methods have a written buffer that does not start at zero."""
-    held = [{**program.state_dict, **program.constants} for program in programs.values()]
-    holders = ([each[name] for each in held if name in each] for name in written_by_any(programs))
-    return any(len(tensors) > 1 and tensors[0].any() for tensors in holders)

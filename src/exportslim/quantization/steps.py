@@ -1,7 +1,6 @@
 """From a float program to a quantized one: the order of the steps."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from exportslim.backends.quantization import Precision, Quantization
 from exportslim.backends.target import Target
 from exportslim.driver.manager import PassManager
 from exportslim.errors import InputError, QuantizationError
+from exportslim.lowering.pipeline import OPTIONAL_STAGES
 from exportslim.lowering.state.names import with_state_in_buffers
 from exportslim.pipeline import schedule_for
 from exportslim.quantization import explanation
@@ -45,7 +45,7 @@ class Request:
     metric: Metric | None
     scheme: Precision | None
     prefer: str
-    disable: Collection[str]
+    disable: frozenset[str]
 
 
 class Quantizing:
@@ -56,7 +56,8 @@ class Quantizing:
         exposed = with_state_in_buffers(
             {name: with_layers_exposed(each, opens_recurrent) for name, each in programs.items()}
         )
-        manager, schedule = PassManager(exposed.values()), schedule_for(request.target, request.disable)
+        passes_off = request.disable.difference(OPTIONAL_STAGES)
+        manager, schedule = PassManager(exposed.values()), schedule_for(request.target, passes_off)
         results = {name: manager.run(program, schedule) for name, program in exposed.items()}
         self._report = join_reports({name: [result.report] for name, result in results.items()})
         # The last methods that were within the limit, which are the best.
@@ -217,5 +218,5 @@ def _bytes_of(plan: Plan) -> int:
 
 
 def _finite(value: float) -> float | None:
-    """JSON has no infinity."""
+    """Return None in place of infinity, which JSON cannot hold."""
     return value if math.isfinite(value) else None

@@ -81,3 +81,6 @@ def _file(facts: LoweringFacts) -> Iterator[_Row]:
     if facts.npu_sram_bytes is not None:
         yield "NPU SRAM", units.size(facts.npu_sram_bytes), "The NPU's compiler estimates this."
     yield outside_the_delegate(facts)
+    if facts.shared_state:
+        meaning = "The methods share these, so only a loader that shares arenas takes the file."
+        yield "Shared state", units.counted(len(facts.shared_state), "buffer"), meaning

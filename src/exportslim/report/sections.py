@@ -1,7 +1,7 @@
 """What a report says, as tables with the largest things first."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import PureWindowsPath
 from typing import Any
@@ -82,6 +82,12 @@ def kernels(report: Record) -> Table:
     return Table("Kernels that the file needs", ["Operators"], [[", ".join(names)]] if names else [])
 
 
+def stages(report: Record) -> Table:
+    seconds = report.lowering.stage_seconds if report.lowering else {}
+    rows = [[name, units.duration(each)] for name, each in Counter(seconds).most_common()]
+    return Table("Time to lower, by stage", ["Stage", "Time"], rows, ["Time"])
+
+
 def modules(report: Record) -> Table:
     """Return the work of each module in the first round, where the model's operators are still whole."""
     rounds = [one for one in report.rounds if one.dialect == report.rounds[0].dialect]
@@ -103,7 +109,17 @@ def modules(report: Record) -> Table:
 
 
 def details(report: Record) -> list[Table]:
-    in_order = (missing_kernels, slow_fallbacks, undelegated, reasons, changes, modules, totals, kernels)
+    in_order = (
+        missing_kernels,
+        slow_fallbacks,
+        undelegated,
+        reasons,
+        changes,
+        modules,
+        totals,
+        kernels,
+        stages,
+    )
     return [*quantization.tables(report.quantization), *(section(report) for section in in_order)]
 
 

@@ -14,23 +14,20 @@ from exportslim.verification.trees import spec_of_tuple
 
 
 def first_faulty_pass(passes: Sequence[str], fails_without: Callable[[Sequence[str]], bool]) -> str | None:
-    """The last of the fewest leading passes that show a fault which all of them together show.
-
-    None if the fault needs no pass at all.
-    """
+    """Return the first pass with which a fault appears, or None if it appears with all of them off."""
     count = bisect.bisect_left(range(len(passes)), True, key=lambda kept: fails_without(passes[kept:]))
     return passes[count - 1] if count else None
 
 
 def first_faulty_operator(program: ExportedProgram, fails: Callable[[ExportedProgram], bool]) -> Node | None:
-    """The last of the fewest leading operators that show a fault, or None if all of them show none."""
+    """Return the first operator with which a fault appears, or None if the whole program shows none."""
     calls = [node for node in program.graph.nodes if node.op == "call_function" and is_tensor(node)]
     index = bisect.bisect_left(calls, True, key=lambda last: fails(truncated(program, last)))
     return calls[index] if index < len(calls) else None
 
 
 def truncated(program: ExportedProgram, last: Node) -> ExportedProgram:
-    """A copy that returns a node's result, and each earlier result that is read after it.
+    """Return a copy whose outputs are a node's result and each earlier result that is read after it.
 
     What the later nodes write to state or to inputs stays. The rest of them is dead code.
     """

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from torch.export import ExportedProgram
 
+from exportslim.analysis.aliases import written_state
 from exportslim.errors import InputError
 from exportslim.lowering import Lowered
 from exportslim.pipeline import Result
@@ -14,7 +15,7 @@ from exportslim.verification.comparison import Mismatch, compare
 from exportslim.verification.execution import Execution
 from exportslim.verification.instance import Instance, guard_of
 from exportslim.verification.observation import CallFailed, observe, observe_file
-from exportslim.verification.on_runtime import Session, obstacle_to_running
+from exportslim.verification.on_runtime import Session, obstacle_to_running, shared_state_of
 from exportslim.verification.reference import Reference
 
 Candidate: TypeAlias = ExportedProgram | Result | Lowered
@@ -65,8 +66,20 @@ def _check_file(turns: Sequence[Turn], lowered: Lowered) -> list[Findings]:
 
 
 def _check_on_runtime(turns: Sequence[Turn], lowered: Lowered) -> list[Findings]:
+    subject = "the .pte on the runtime"
     with Session(lowered) as session:
-        return [_check_turn(turn, session, "the .pte on the runtime") for turn in turns]
+        found = [_check_turn(turn, session, subject) for turn in turns]
+    # Shared state outlives the loading of a method on purpose, so only a method's own must start again.
+    if len(turns) == 1 and written_state(turns[0][1].program) and not shared_state_of(lowered):
+        with Session(lowered, shares_arenas=True) as session:
+            _check_turn(turns[0], session, subject)
+            session.reload_methods()
+            try:
+                _check_turn(turns[0], session, subject)
+            except Mismatch as mismatch:
+                mismatch.args = (f"{mismatch} That happens only on memory that was in use before.",)
+                raise
+    return found
 
 
 def _check_in_pytorch(turns: Sequence[Turn], lowered: Lowered, obstacle: str) -> list[Findings]:

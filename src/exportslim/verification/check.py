@@ -1,6 +1,5 @@
 """``verify``: choose the calls, run both programs, and say what differs or what was covered."""
 
-import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +8,7 @@ from torch.export import ExportedProgram
 
 from exportslim.analysis.aliases import written_state
 from exportslim.errors import InputError, VerificationError
+from exportslim.isolation import isolated
 from exportslim.lowering import Lowered
 from exportslim.report import units
 from exportslim.verification.calls import Call, example_call, varied_calls
@@ -18,6 +18,7 @@ from exportslim.verification.diagnosis import diagnose
 from exportslim.verification.execution import Programs
 from exportslim.verification.inputs import read_calls
 from exportslim.verification.interface import check_interface
+from exportslim.verification.on_runtime import shared_state_of
 from exportslim.verification.other_sizes import resized_calls
 from exportslim.verification.positions import unreached_slots, with_later_positions
 from exportslim.verification.reference import Reference
@@ -60,6 +61,7 @@ class Verification:
         return "\n".join([*lines, *(f"Never reached: {body}" for body in self.unreached), *self.unchecked])
 
 
+@isolated()
 def verify(
     original: ExportedProgram | Mapping[str, ExportedProgram],
     optimized: Candidate,
@@ -109,7 +111,7 @@ def _verify_each_alone(
             raise VerificationError(" ".join([f"{prefix}{mismatch}", *causes])) from mismatch.__cause__
         if not isinstance(optimized, Lowered):
             check_interface(reference.program, program_of(optimized), reference.calls[0])
-    shared = _shared_state(references)
+    shared = [f"state {name}" for name in shared_state_of(optimized)]
     gaps = [f"Each method ran alone, so none saw another's writes to: {_some_of(shared)}"] if shared else []
     return _coverage(list(references.items()), findings, gaps)
 
@@ -117,7 +119,7 @@ def _verify_each_alone(
 def _verify_in_turn(
     methods: Programs, lowered: Candidate, calls: list[Call], tolerance: float | None
 ) -> Verification:
-    turns = list(turns_of(methods, calls, tolerance))
+    turns = list(turns_of(methods, calls, tolerance, shared_state_of(lowered)))
     try:
         findings = check_turns(turns, lowered)
     except Mismatch as mismatch:
@@ -185,16 +187,6 @@ def _coverage(turns: Sequence[Turn], findings: Sequence[Findings], other_gaps: l
 def _unchanged_state(reference: Reference) -> set[str]:
     changed = {name for seen in reference.observations for name in seen.written}
     return {f"state {name}" for name in written_state(reference.program)} - changed
-
-
-def _shared_state(references: Mapping[str, Reference]) -> set[str]:
-    """Return the state that one method writes and another has too."""
-    return {
-        f"state {name}"
-        for writer, other in itertools.permutations(references.values(), 2)
-        for name in written_state(writer.program)
-        if name in other.start
-    }
 
 
 def _some_of(names: Collection[str]) -> str:

@@ -36,7 +36,7 @@ def diagnose(
                 *sentences,
                 "The fault is gone when the original is optimized again with default options.",
             ]
-        passes = [name for name in pipeline.PASS_NAMES if name not in candidate.disabled]
+        passes = [name for name in _switches_of(candidate) if name not in candidate.disabled]
         culprit = first_faulty_pass(passes, fails_without)
     except InputError as refusal:
         return [*sentences, f"No pass can be named, since the result cannot be made again: {refusal}"]
@@ -44,9 +44,19 @@ def diagnose(
         sentences += _operator_on_runtime(reference, candidate)
     if culprit is None:
         suspect = "lowering or the runtime" if isinstance(candidate, Lowered) else "functionalization"
-        return [*sentences, f"The fault stays with every pass off, which leaves {suspect}."]
+        return [*sentences, f"The fault stays with everything optional switched off, which leaves {suspect}."]
     advice = f"use disable=[{culprit!r}] or --disable {culprit}"
-    return [*sentences, f"The fault comes with the pass {culprit}: {advice}."]
+    kind = "pass" if culprit in pipeline.pass_names_of(candidate.target) else "stage"
+    return [*sentences, f"The fault comes with the {kind} {culprit}: {advice}."]
+
+
+def _switches_of(result: Result | Lowered) -> list[str]:
+    """Return the names of the passes, and for a ``.pte`` then those of the optional stages of lowering."""
+    if not isinstance(result, Lowered):
+        return pipeline.pass_names_of(result.target)
+    from exportslim.lowering.pipeline import switches_of  # This imports ExecuTorch.
+
+    return switches_of(result.target)
 
 
 def _operator_in_graph(reference: Reference, method: str, new: Candidate, mismatch: Mismatch) -> str | None:

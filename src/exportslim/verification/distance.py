@@ -24,7 +24,7 @@ class Distance:
 
 
 def distance(want: torch.Tensor, got: torch.Tensor) -> Distance:
-    """Infinite where a NaN or an infinity is in one alone."""
+    """Return the distance, which is infinite if only one of the tensors has a NaN or an infinity."""
     if not want.numel():
         return Distance()
     errors = element_errors(want, got)
@@ -45,7 +45,7 @@ def element_errors(want: torch.Tensor, got: torch.Tensor, scale: float | None = 
 
 
 def opposite_zeros(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Where one tensor has 0.0 and the other -0.0."""
+    """Return where one tensor has 0.0 and the other -0.0."""
     if a.is_complex():
         return opposite_zeros(a.real, b.real) | opposite_zeros(a.imag, b.imag)
     if not a.is_floating_point():
@@ -56,7 +56,7 @@ def opposite_zeros(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def always_allowed(dtype: torch.dtype) -> float:
-    """An error that needs no further look. Half precision rounds once, from float32 arithmetic."""
+    """Return the error that always passes. Half precision rounds only once, from float32 arithmetic."""
     if not (dtype.is_floating_point or dtype.is_complex):
         return 0
     return torch.finfo(dtype).eps * (1 if is_coarse(dtype) else _ULPS_ALWAYS_ALLOWED)
@@ -79,7 +79,7 @@ def finite_magnitudes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _scale(tensor: torch.Tensor) -> float:
-    """A typical magnitude, which neither zeros nor masks filled with the lowest float may set."""
+    """Return a typical magnitude, leaving out zeros and masks that are filled with the lowest float."""
     magnitudes, limits = finite_magnitudes(tensor), torch.finfo(tensor.dtype)
     typical = magnitudes[(magnitudes > 0) & (magnitudes < limits.max / 4)]
     return float(typical.median()) if typical.numel() else limits.eps

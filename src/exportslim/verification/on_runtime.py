@@ -19,7 +19,7 @@ from exportslim.lowering import Lowered
 from exportslim.runtime import get_runtime
 from exportslim.verification import private
 from exportslim.verification.calls import declared_inputs
-from exportslim.verification.execution import Results, stored_in, written_by_any
+from exportslim.verification.execution import Results
 
 _CPU_BACKEND, _WEIGHTS_CACHE = "XnnpackBackend", "weight_cache_enabled"
 
@@ -55,10 +55,9 @@ def runtime_inputs(arguments: Iterable[Any]) -> list[Any]:
     ]
 
 
-def needs_shared_arenas(lowered: Lowered) -> bool:
-    programs = lowered.edge_programs
-    holders = ([x for x in programs.values() if name in stored_in(x)] for name in written_by_any(programs))
-    return any(len(each) > 1 for each in holders)
+def shared_state_of(result: object) -> tuple[str, ...]:
+    facts = result.report.lowering if isinstance(result, Lowered) else None
+    return facts.shared_state if facts else ()
 
 
 class Session(contextlib.ExitStack):
@@ -72,7 +71,7 @@ class Session(contextlib.ExitStack):
         super().__init__()
         self._pte = lowered.buffer
         self._data = private.merged_data(list(lowered.data_files.values())) if lowered.data_files else None
-        self._shares_arenas = shares_arenas or needs_shared_arenas(lowered)
+        self._shares_arenas = shares_arenas or bool(shared_state_of(lowered))
         self._written_inputs = {name: _written_inputs(each) for name, each in lowered.edge_programs.items()}
         self._load_method: Callable[[str], Any] | None = None
         self._methods: dict[str, Any] = {}

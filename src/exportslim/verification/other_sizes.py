@@ -16,7 +16,7 @@ _NEARBY = 16
 
 
 def resized_calls(program: ExportedProgram, example: Call, unbounded_may_grow: bool) -> list[Call]:
-    """The smallest sizes, sizes a little off the example's and off each other, and double sizes.
+    """Return calls at the smallest sizes, at unequal sizes near the example's, and at double sizes.
 
     A ``.pte`` plans a dimension that has no upper bound at the example's size, so there it cannot grow.
     """
@@ -40,7 +40,7 @@ def resized_calls(program: ExportedProgram, example: Call, unbounded_may_grow: b
 
 
 def calls_of_many_sizes(program: ExportedProgram, example: Call) -> list[Call]:
-    """Calls on tensors without data, for guards to judge. One dimension changes at a time, or all alike."""
+    """Return calls without data, for guards to judge. One dimension changes at a time, or all alike."""
     declared = declared_inputs(program)
     at_example = _example_sizes(declared, example)
     steps = [step for step in range(-_NEARBY, _NEARBY + 1) if step] + [2**power for power in range(6, 16)]
@@ -50,7 +50,7 @@ def calls_of_many_sizes(program: ExportedProgram, example: Call) -> list[Call]:
 
 
 def extents_of(value: Any) -> list[Any]:
-    """A tensor's sizes, or a number as the only one."""
+    """Return a tensor's sizes, or a list of the number itself."""
     return list(value.shape) if isinstance(value, torch.Tensor) else [value]
 
 
@@ -89,7 +89,7 @@ def _without_data(tensor: torch.Tensor, shape: list[int]) -> torch.Tensor:
 
 
 def _tiled(tensor: torch.Tensor, shape: list[int]) -> torch.Tensor:
-    """Repeating the example's own values keeps token ids and masks valid."""
+    """Resize a tensor by repeating its own values, which keeps token ids and masks valid."""
     values = tensor.detach() if tensor.numel() else tensor.new_zeros(shape)
     for axis, size in enumerate(shape):
         if size != values.shape[axis]:

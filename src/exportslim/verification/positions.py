@@ -25,7 +25,7 @@ _MOST_REPEATS, _MOST_BYTES_OBSERVED = 64, 2**28
 
 
 def with_later_positions(reference: Reference) -> list[Call]:
-    """The reference's calls, and more that reach the middle and both ends of the state."""
+    """Return the reference's calls, and more that reach the middle and both ends of the state."""
     calls = reference.calls
     changed = [_changed_slots(reference, seen) for seen in reference.observations]
     if not any(not slots.all() for each in changed for slots in each.values()):
@@ -44,7 +44,7 @@ def with_later_positions(reference: Reference) -> list[Call]:
 
 
 def unreached_slots(reference: Reference) -> set[str]:
-    """In words, each axis of the state that the calls changed in part, short of one of its ends."""
+    """Describe each axis of the state that the calls changed without reaching both of its ends."""
     reached: _Slots = {}
     for seen in reference.observations:
         for key, slots in _changed_slots(reference, seen).items():
@@ -83,7 +83,7 @@ def _integer_inputs(program: ExportedProgram) -> Iterator[str]:
 
 
 def _shifts(reference: Reference, example: Call, name: str, before: _Slots) -> list[int]:
-    """What to add to an input to reach the next slots, the middle and the ends; none unless a position."""
+    """If an input is a position, return what to add to reach the next slots, the middle and the ends."""
     has_room_ahead = any(not slots[-1] for slots in before.values())
     step = 1 if has_room_ahead else -1  # a kernel may abort the process on a position out of range
     try:
@@ -107,7 +107,7 @@ def _shifted(example: Call, name: str, shift: int) -> Call:
 
 
 def _counting_on(call: Call, example: Call, name: str) -> Call:
-    """At a larger size the example's positions repeat, and two writes to one slot have no set order."""
+    """Make the positions of a resized call consecutive, since two writes to one slot have no set order."""
     given, original = call.arguments[name], example.arguments[name]
     if not isinstance(given, torch.Tensor) or given.shape == original.shape or (original.diff() != 1).any():
         return call
@@ -116,7 +116,7 @@ def _counting_on(call: Call, example: Call, name: str) -> Call:
 
 
 def _repeats_that_fill(reference: Reference, first: _Slots, before_last: _Slots, last: _Slots) -> int:
-    """How many more calls fit into state of which the last call, a repeat of the first, changed new slots."""
+    """Return how many more calls fit into state that moves on by itself when a call is repeated."""
     room = [
         int((~slots).sum() // first[key].sum())
         for key, slots in last.items()
@@ -127,7 +127,7 @@ def _repeats_that_fill(reference: Reference, first: _Slots, before_last: _Slots,
 
 
 def _with_other_contents(program: ExportedProgram, call: Call, generator: torch.Generator) -> Call:
-    """New floats and tokens, since slots that all hold the same would hide a read of the wrong one."""
+    """Draw new floats and tokens, since slots that all hold the same would hide a read of the wrong one."""
     vocabularies, varied = _vocabularies(program), dict(call.arguments)
     for name, value in call.arguments.items():
         if name in vocabularies:
@@ -138,7 +138,7 @@ def _with_other_contents(program: ExportedProgram, call: Call, generator: torch.
 
 
 def _vocabularies(program: ExportedProgram) -> Mapping[str, Any]:
-    """The rows of the table, for each input that nothing but one embedding reads."""
+    """Return the size of the table, for each input that nothing but one embedding reads."""
     inputs, found = declared_inputs(program), {}
     for node in placeholders(program.graph):
         readers = [user for user in node.users if name_of(user) != "sym_size"]

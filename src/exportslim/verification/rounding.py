@@ -79,7 +79,7 @@ def _disturber(node: Node, generator: torch.Generator) -> Hook | None:
 
 
 def _own_results(node: Node, result: Any, operands: list[Any]) -> list[torch.Tensor]:
-    """The tensors that the call wrote, without those that it only hands back."""
+    """Return the tensors that the call wrote, without those that it only hands back."""
     borrowed = set() if written_by(node) else {private.storage_id(x) for x in _dense(operands)}
     return [x for x in _dense(result) if private.storage_id(x) not in borrowed and 0 not in x.stride()]
 

@@ -1,7 +1,7 @@
 """Calls of several methods in turn, each of which sees the state that those before it left."""
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 
 import torch
 from torch.export import ExportedProgram
@@ -15,13 +15,16 @@ from exportslim.verification.reference import Reference
 
 
 def turns_of(
-    methods: Programs, calls: list[Call], tolerance: float | None
+    methods: Programs, calls: list[Call], tolerance: float | None, shared_names: Collection[str]
 ) -> Iterator[tuple[str, Reference]]:
-    """Yield a reference for each run of calls of one method."""
+    """Yield a reference for each run of calls of one method.
+
+    Methods share what is one tensor, and also the buffers that the user has had shared by name.
+    """
     state: dict[Hashable, torch.Tensor] = {}
     for method, run in itertools.groupby(calls, lambda call: call.method):
         program = methods[method]
-        keys = {name: _keys(name, x) for name, x in stored_in(program).items() if is_plain(x)}
+        keys = {name: _keys(name, x, shared_names) for name, x in stored_in(program).items() if is_plain(x)}
         latest = {name: state[key] for name in keys for key in keys[name] if key in state}
         reference = Reference(_starting_from(program, latest), list(run), tolerance)
         for name in keys:
@@ -30,9 +33,9 @@ def turns_of(
         yield method, reference
 
 
-def _keys(name: str, tensor: torch.Tensor) -> list[Hashable]:
-    """Return the keys under which methods share a tensor: its name, and its memory."""
-    return [(name, tensor.shape), (private.storage_id(tensor), tensor.storage_offset(), tensor.shape)]
+def _keys(name: str, tensor: torch.Tensor, shared_names: Collection[str]) -> list[Hashable]:
+    memory = private.storage_id(tensor), tensor.storage_offset(), tensor.shape
+    return [memory, name] if name in shared_names else [memory]
 
 
 def _starting_from(program: ExportedProgram, state: Mapping[str, torch.Tensor]) -> ExportedProgram:
