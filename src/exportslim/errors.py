@@ -18,7 +18,7 @@ class InputError(ExportslimError, ValueError):
 
 
 class PassError(ExportslimError):
-    """A bug in exportslim. The message names the pass and the node."""
+    """A bug in exportslim. The message names the pass or the stage, and the node."""
 
 
 class LoweringError(ExportslimError):

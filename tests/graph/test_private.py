@@ -160,3 +160,20 @@ def test_new_symbol_keeps_its_name_and_its_limits():
 def test_symbol_named_gives_the_same_size_each_time(fake):
     name = private.new_symbol(fake.fake_mode, 1, 64)
     assert statically_known_true(private.symbol_named(fake, name) == private.symbol_named(fake, name))
+
+
+def test_ignoring_new_symbols_leaves_none_to_bind(fake):
+    with private.ignoring_new_symbols(fake.fake_mode), private.faking(fake.fake_mode):
+        assert sizes.depends_on_data(fake.nonzero().shape[0])
+    assert not fake.fake_mode.shape_env.pending_fresh_unbacked_symbols
+
+
+def test_interval_of_bounds_an_expression():
+    n = sympy.Symbol("n", integer=True)
+    assert private.interval_of(10 - 2 * n, [(n, 1, 4)]) == (2, 8)
+
+
+def test_is_function_transform_finds_vmap(program):
+    mapped = export(torch.vmap(torch.sin), randn(2, 3))
+    assert any(map(private.is_function_transform, mapped.graph.nodes))
+    assert not any(map(private.is_function_transform, program.graph.nodes))

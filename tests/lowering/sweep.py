@@ -3,7 +3,8 @@
     python -m tests.lowering.sweep ['linalg.*' ...] [--dtype float16] [--samples 6] [--target portable]
 
 It needs ``expecttest``, which the database imports. An operator's samples share one program, and are tried
-one by one only if that fails. It exits with 1 if a result is wrong, or a failure was not announced at export.
+one by one only if that fails. It exits with 1 if a result is wrong, if exportslim itself crashes, or if a
+file fails that ``lower`` gave no warning of.
 """
 
 import argparse
@@ -113,7 +114,7 @@ def judge(operator, samples, target):
         return UNFIT, "no tensor results"
     try:
         lowered = exportslim.lower(program, target)
-    except exportslim.PassError as error:
+    except exportslim.PassError as error:  # This is a crash of ours. ExecuTorch's is a LoweringError.
         return FAILS, summary_of(error)
     except exportslim.ExportslimError as error:
         return ANNOUNCED, summary_of(error)

@@ -10,6 +10,7 @@ from torch.fx import Node
 from exportslim.analysis.barriers import barrier_of, mark_barrier, mark_barriers
 from exportslim.analysis.costs import Costs
 from exportslim.backends.target import Target
+from exportslim.driver.cleanup import erase_unused
 from exportslim.errors import PassError
 from exportslim.graph.builder import Builder
 from exportslim.graph.control_flow import flow_of
@@ -164,18 +165,7 @@ class Context:
 
     def discard(self, nodes: Iterable[Node]) -> None:
         """Erase those that nothing uses, and then whatever only they used."""
-        waiting = list(nodes)
-        while waiting:
-            node = waiting.pop()
-            if not node.users and node not in self.editor.erased and self._is_disposable(node):
-                waiting += node.all_input_nodes
-                self.editor.erase(node)
-
-    def _is_disposable(self, node: Node) -> bool:
-        if node.op == "placeholder":
-            signature = self.editor.signature
-            return signature is not None and signature.constant(node) is not None
-        return node.op != "output" and (self.is_pure(node) or effects.is_metadata_check(node))
+        erase_unused(self.editor, nodes, self.is_pure)
 
     def replace_if_cheaper(
         self, replacements: Mapping[Node, Node], created: Sequence[Node], what: str, or_equal: bool = False

@@ -94,6 +94,16 @@ class Builder:
         """Return a number as a tensor operand, which is how backends want it."""
         return self.constant(torch.tensor(value, dtype=dtype_of(like)))
 
+    def select(self, values: Node, mask: Node, like: torch.Tensor) -> Node:
+        """Return the values where a mask is true. Their number keeps the symbol that ``origin`` gave it."""
+        graph, target = self.before.graph, self.editor.dialect.overload_for(aten.masked_select.default)
+        with graph.inserting_before(self.before):
+            node = graph.call_function(target, (values, mask))
+        # The last two steps of a path lead from a tensor to its length.
+        bindings = {symbol: path[-2:] for symbol, path in self.origin.meta["unbacked_bindings"].items()}
+        node.meta = self.origin.meta | {"val": like, "unbacked_bindings": bindings}
+        return node
+
     def copy(self, node: Node, operands: Mapping[Node, Any]) -> Node:
         """Return a node of another graph, on what stands for its operands here."""
         with self.before.graph.inserting_before(self.before):

@@ -22,9 +22,11 @@ from exportslim.graph.nodes import (
     index_of,
     is_getitem,
     is_tensor,
+    operator_of,
     output_node,
     placeholders,
     returned,
+    substitute,
     tensors_of,
     value_of,
 )
@@ -185,10 +187,19 @@ class Editor:
         node.meta["val"] = value
         node.meta.pop("tensor_meta", None)
 
+    def refresh(self, node: Node) -> None:
+        """Evaluate a call again, for its operands' new strides, unless that would make a new symbol."""
+        is_call = operator_of(node) or is_getitem(node)
+        if is_call and tensors_of(node) and not node.meta.get("unbacked_bindings"):
+            self.set_value(node, self.evaluate(node.target, node.args, node.kwargs))
+
     # ---- changing
 
-    def replace(self, old: Node, new: Node) -> None:
+    def replace(self, old: Node, new: Node | float) -> None:
         """Send every user of ``old`` to ``new``, which must hold the same value."""
+        if not isinstance(new, Node):
+            substitute(old, new)
+            return
         if is_tensor(old):
             before, after = value_of(old), value_of(new)
             shapes = [list(map(sizes.hint, value.shape)) for value in (before, after)]

@@ -1,12 +1,12 @@
 """Reading a node: its operator by one name in every dialect, its arguments, its value."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from exportslim.graph import private, sizes
 from exportslim.graph.sizes import Size
@@ -179,6 +179,13 @@ def operands_of(node: Node) -> Iterator[tuple[Use, Node]]:
             yield from ((Use(node, (where, i)), item) for i, item in enumerate(held) if is_tensor(item))
         elif is_tensor(held):
             yield Use(node, (where, None)), held
+
+
+def substitute(old: Node, new: Any, users: Iterable[Node] | None = None) -> None:
+    """Make a node's users, or some of them, read another node or a plain number in its place."""
+    for user in list(old.users if users is None else users):
+        if user is not new:
+            user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: new if x is old else x)
 
 
 def output_node(graph: torch.fx.Graph) -> Node:

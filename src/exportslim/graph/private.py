@@ -20,6 +20,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, _ShapeEnvGuardError
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 # How torch says that it cannot go on without knowing a size or a value.
 SIZE_ERRORS = (
@@ -84,9 +85,19 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
 @contextlib.contextmanager
 def faking_without_guards(mode: FakeTensorMode) -> Iterator[None]:
     """Run operators on metadata alone, and raise one of ``SIZE_ERRORS`` where torch would narrow a size."""
-    symbols = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
-    with mode, symbols, _refusing_guards(mode), enable_python_dispatcher(), torch.no_grad():
+    with (
+        mode,
+        ignoring_new_symbols(mode),
+        _refusing_guards(mode),
+        enable_python_dispatcher(),
+        torch.no_grad(),
+    ):
         yield
+
+
+def ignoring_new_symbols(mode: FakeTensorMode) -> contextlib.AbstractContextManager[None]:
+    """Return a context whose new data-dependent symbols no node has to bind."""
+    return mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -120,6 +131,12 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def expression_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Expr:
     return size.node.expr
+
+
+def interval_of(expression: sympy.Expr, box: Iterable[tuple[sympy.Symbol, Any, Any]]) -> tuple[Any, Any]:
+    """Return the ends of an expression's range by torch's interval arithmetic, given those of its symbols."""
+    found = bound_sympy(expression, {symbol: ValueRanges(low, high) for symbol, low, high in box})
+    return found.lower, found.upper
 
 
 def new_symbol(mode: FakeTensorMode, least: int, most: int) -> str:
@@ -157,6 +174,11 @@ def example_of(size: torch.SymInt, guess: int | None = None) -> int | None:
 def copy_input_guards(source: ExportedProgram, copy: ExportedProgram) -> None:
     """A loaded program holds its input guards as text, which a rebuilt one cannot derive again."""
     copy._guards_code = list(source._guards_code)
+
+
+def is_function_transform(node: torch.fx.Node) -> bool:
+    """Whether this is one of the calls by which export records ``vmap`` and its kin."""
+    return getattr(node.target, "__module__", "") == "torch._functorch.predispatch"
 
 
 def is_guard_call(node: torch.fx.Node) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from exportslim.graph import private
 
@@ -27,6 +27,10 @@ def simplified(size: Size) -> Size:
 
 def is_static(*sizes: Size) -> bool:
     return all(isinstance(simplified(size), int) for size in sizes)
+
+
+def depends_on_data(size: Size) -> bool:
+    return isinstance(size, SYMBOLIC) and bool(free_unbacked_symbols(size))
 
 
 def key(size: Size) -> Hashable:

@@ -47,7 +47,8 @@ class Tracer:
         """
         operands: dict[Node, int] = {}
         literals = repr(map_arg((args, kwargs), lambda x: f"%{operands.setdefault(x, len(operands))}"))
-        key = function, literals, tuple(_signature(value_of(x)) for x in operands)
+        callees = tuple(filter(callable, args))  # Two functions may look alike in text.
+        key = function, callees, literals, tuple(_signature(value_of(x)) for x in operands)
         if key not in self._traces:
 
             def call(*values: Any) -> Any:
@@ -86,8 +87,8 @@ class _Declined(Exception):
 
 
 def _mutable(argument: Any) -> Any:
-    """FX freezes lists, and some of torch's decompositions edit theirs."""
-    return list(argument) if isinstance(argument, list) else argument
+    """Return a list or a dictionary that FX has frozen as a plain one, since some functions edit theirs."""
+    return next((kind(argument) for kind in (list, dict) if isinstance(argument, kind)), argument)
 
 
 def _reads_data(trace: GraphModule, inputs: list[Any]) -> bool:

@@ -23,6 +23,7 @@ from exportslim.lowering.stages.delegation import (
 )
 from exportslim.lowering.stages.emission import diagnose, emit, patch, serialize, view_state
 from exportslim.lowering.stages.legalization import (
+    fold_items,
     legalize,
     legalize_edge,
     legalize_leftovers,
@@ -47,7 +48,17 @@ from exportslim.pipeline import pass_names_of
 
 _log = logging.getLogger(__name__)
 
-FRONT = [prepare, unify_state, split_state, optimize, store_state, look_up_integers, outline, legalize]
+FRONT = [
+    prepare,
+    unify_state,
+    fold_items,
+    split_state,
+    optimize,
+    store_state,
+    look_up_integers,
+    outline,
+    legalize,
+]
 EDGE = [to_edge, optimize_edge, user_passes]
 REGIONS = [record, optimize_for_delegate, bound_attention, partition]
 COMPILE = [optimize_leftovers, compile_delegates]

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from exportslim.graph.extremes import largest_value
 
 
 def upper_bound(size: torch.SymInt, limit: int, use_examples: bool) -> int | None:
@@ -20,14 +22,14 @@ def upper_bound(size: torch.SymInt, limit: int, use_examples: bool) -> int | Non
     """
     environment: Any = size.node.shape_env
     expression = size.node.expr
-    ranges = {}
-    for symbol in expression.free_symbols:
+    box = []
+    for symbol in sorted(expression.free_symbols, key=str):
         known = environment.var_to_range.get(symbol, ValueRanges.unknown_int())
         example = environment.backed_var_to_val.get(symbol)
         if use_examples and known.upper > limit and example is not None:
             known = ValueRanges(min(known.lower, example), example)
-        ranges[symbol] = known
-    bound = bound_sympy(expression, ranges).upper
+        box.append((symbol, known.lower, known.upper))
+    bound = largest_value(expression, tuple(box))
     return int(bound) if bound <= limit else None
 
 

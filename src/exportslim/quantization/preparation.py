@@ -9,8 +9,10 @@ from exportslim.graph.builder import Builder
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import arguments, name_of, rank_of, results_of, source_of
 from exportslim.lowering.kernels import Kernels
-from exportslim.lowering.legalize.decomposition import with_wrappers_inlined
-from exportslim.lowering.legalize.legalizer import Legalizer, loop_rule_of
+from exportslim.lowering.legalize.decomposition import has_early_rule, with_wrappers_inlined
+from exportslim.lowering.legalize.legality import Legality
+from exportslim.lowering.legalize.legalizer import apply_rules, legalize
+from exportslim.lowering.legalize.rules.registry import RuleKind
 from exportslim.lowering.prepare.subclasses import with_subclasses_unwrapped
 from exportslim.quantization.layers import Site, site_of
 
@@ -20,12 +22,12 @@ _BATCH_NORMS = frozenset({"batch_norm", "native_batch_norm", "_native_batch_norm
 def with_layers_exposed(program: ExportedProgram, opens_recurrent: bool) -> ExportedProgram:
     """Return the program with plain weights, no wrappers, and if asked, each recurrent layer as products."""
     program = with_wrappers_inlined(with_subclasses_unwrapped(program))
-    if not opens_recurrent or not any(map(loop_rule_of, program.graph.nodes)):
+    if not opens_recurrent or not any(map(has_early_rule, program.graph.nodes)):
         return program
     editor = Editor(program)
-    legalizer = Legalizer(editor, lambda node: not loop_rule_of(node), Kernels())
-    legalizer.expand_loops()
-    legalizer.legalize_all()  # it unrolls the short ones
+    legality = Legality(Kernels(), lambda node: not has_early_rule(node))
+    apply_rules(editor, legality, {RuleKind.EARLY})
+    legalize(editor, legality)  # This unrolls the short ones.
     return editor.finish_program()
 
 

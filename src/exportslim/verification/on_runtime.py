@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
+from torch.export.graph_signature import InputKind, OutputKind, SymIntArgument
 
 from exportslim.backends.target import Target
 from exportslim.graph.control_flow import nodes_at_any_depth
@@ -73,6 +73,7 @@ class Session(contextlib.ExitStack):
         self._data = private.merged_data(list(lowered.data_files.values())) if lowered.data_files else None
         self._shares_arenas = shares_arenas or bool(shared_state_of(lowered))
         self._written_inputs = {name: _written_inputs(each) for name, each in lowered.edge_programs.items()}
+        self._sizes = {name: _dynamic_integers(each) for name, each in lowered.edge_programs.items()}
         self._load_method: Callable[[str], Any] | None = None
         self._methods: dict[str, Any] = {}
         self.callback(self._unload)
@@ -80,6 +81,7 @@ class Session(contextlib.ExitStack):
     def run(self, method: str, arguments: Iterable[Any]) -> Results:
         after, written = list(arguments), self._written_inputs[method]
         copies = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in runtime_inputs(after)]
+        copies = [torch.tensor(x) if at in self._sizes[method] else x for at, x in enumerate(copies)]
         with _weights_cache_on():
             if method not in self._methods:
                 self._load_method = self._load_method or self._loader()
@@ -127,6 +129,12 @@ def _backends_of(lowered: Lowered) -> Iterator[str]:
         for node in nodes_at_any_depth(program.graph_module):
             if node.op == "get_attr" and (backend := getattr(attribute_of(node), "backend_id", None)):
                 yield backend
+
+
+def _dynamic_integers(program: ExportedProgram) -> set[int]:
+    """Return the positions of the ``int`` arguments that the file takes as tensors."""
+    given = (spec.arg for spec in program.graph_signature.input_specs if spec.kind is InputKind.USER_INPUT)
+    return {at for at, argument in enumerate(given) if isinstance(argument, SymIntArgument)}
 
 
 def _written_inputs(emitted: ExportedProgram) -> list[int]:

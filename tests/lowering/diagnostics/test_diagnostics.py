@@ -1,5 +1,6 @@
 """What ``lower`` says of a file that will not run, or will run slowly."""
 
+import functools
 import json
 import warnings
 
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 import exportslim
-from exportslim import InputError, LoweringError, LoweringWarning
+from exportslim import LoweringError, LoweringWarning
 from tests.kit import Model, export, randn
 from tests.lowering.running import assert_runs_like
 
@@ -40,9 +41,7 @@ def test_a_missing_kernel_is_named_alike_by_lower_the_report_and_verify():
     assert str(row) in str(warning.message) and warning.filename == __file__
     assert "Missing kernels" in str(lowered.report)
     assert json.loads(lowered.report.to_json())["lowering"]["missing_kernels"][0]["module"] == "head"
-    with pytest.raises(InputError) as refusal:
-        exportslim.verify(program, lowered)
-    assert str(row) in str(refusal.value)
+    assert str(row) in " ".join(exportslim.verify(program, lowered).unchecked)
 
 
 def test_the_kernels_in_the_report_are_all_that_a_selective_build_needs():
@@ -85,3 +84,17 @@ def test_a_failure_inside_executorch_names_the_node_and_keeps_its_cause():
     with pytest.raises(LoweringError, match=words) as failure:
         exportslim.lower(export(inside(Waves()), randn(3)), transform_passes=[Refusing()])
     assert failure.value.__cause__ is not None
+
+
+def test_a_crash_in_a_rule_is_ours_and_fails_the_sweep(monkeypatch):
+    from exportslim.lowering.legalize.rules.registry import RULES, RuleKind, legalizes
+    from tests.lowering import sweep
+
+    monkeypatch.setitem(RULES, "tan", [])
+    legalizes("tan", kind=RuleKind.ALWAYS)(functools.partial(torch.transpose, dim0=3, dim1=4))
+    words = (
+        r"(?s)tan in module head at .*test_diagnostics.py:\d+.*\(node tan\).*IndexError.*bug in exportslim"
+    )
+    with pytest.raises(exportslim.PassError, match=words):
+        exportslim.lower(export(inside(Waves()), randn(3)), "portable")
+    assert sweep.judge(torch.tan, [((randn(3),), {})], "portable")[0] == sweep.FAILS

@@ -8,6 +8,7 @@ from torch.export import Dim
 import exportslim
 from exportslim.lowering.legalize.conversions import with_conversions_decomposed
 from exportslim.lowering.legalize.lookups import with_quantized_lookups
+from exportslim.lowering.prepare.subclasses import with_subclasses_unwrapped
 from tests.kit import Model, calls, count, export, needs_executorch, randn, shapes
 from tests.quantizing import codes
 
@@ -77,7 +78,8 @@ def test_a_model_from_torchao_runs_on_portable_kernels():
     )
     program = export(model, torch.randint(ROWS, (1, 5)), dynamic=[{1: Dim("tokens", max=9)}])
     tokens = torch.randint(ROWS, (1, 7))
-    (got,), size = run(with_conversions_decomposed(with_quantized_lookups(program)), tokens)
+    program = with_quantized_lookups(with_subclasses_unwrapped(program))
+    (got,), size = run(with_conversions_decomposed(program), tokens)
     torch.testing.assert_close(got, model(tokens), atol=1e-4, rtol=1e-4)
     assert size < ROWS * WIDTH
 

@@ -25,6 +25,15 @@ def test_a_view_may_have_a_looser_bound_than_the_tensor_it_reads():
     assert_runs_like(model, exportslim.lower(program).buffer, [(randn(2, n, n, 5),) for n in (4, 24)])
 
 
+def test_a_symbol_that_occurs_twice_gets_a_tight_bound():
+    def planned(length):
+        model = Model(lambda m, x: x.new_ones(length(x.shape[0]), 256).cumsum(0))
+        program = export(model, randn(8), dynamic=[{0: Dim.DYNAMIC(min=4, max=64)}])
+        return exportslim.lower(program, "portable").report.lowering.planned_bytes
+
+    assert planned(lambda n: n * n // (n - 1)) == planned(lambda n: n + 1)
+
+
 def test_a_size_from_data_needs_a_bound():
     class Counting(torch.nn.Module):
         def forward(self, count):

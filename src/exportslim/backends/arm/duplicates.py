@@ -13,6 +13,7 @@ from collections.abc import Hashable
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node, map_arg
 
+from exportslim.driver.cleanup import erase_unused
 from exportslim.graph.builder import Builder
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import is_getitem, name_of, operator_of, source_of
@@ -70,5 +71,4 @@ def _read_through_copies(editor: Editor, duplicate: Node, copies: int) -> None:
     for _ in range(copies):
         integers = builder.clone(integers)
     duplicate.replace_input_with(operand, builder.rebuild(operand, {"input": integers}))
-    if not operand.users:
-        editor.erase(operand)
+    erase_unused(editor, [operand])

@@ -65,19 +65,15 @@ class Repair:
                 for use, _ in list(operands_of(node)):
                     self._restore_operand(use, barrier.operands.get(use.slot))
                 if node in self.editor.stale and (is_getitem(node) or self._can_run_again(node)):
-                    self._run_again(node)
+                    self.editor.refresh(node)
             elif is_reshape(node) and self.editor.dialect is not Dialect.EDGE:
                 self._repair_reshape(node)
-            elif node in self.editor.stale and (operator_of(node) or is_getitem(node)):
-                self._run_again(node)
+            elif node in self.editor.stale:
+                self.editor.refresh(node)
 
     def _can_run_again(self, node: Node) -> bool:
         is_sized = self.editor.symbols(node.graph).explain(node)
         return is_sized and bool(operator_of(node)) and effects.is_pure(node) and not is_reshape(node)
-
-    def _run_again(self, node: Node) -> None:
-        if isinstance(value_of(node), torch.Tensor | list | tuple):
-            self.editor.set_value(node, self.editor.evaluate(node.target, node.args, node.kwargs))
 
     def _repair_reshape(self, node: Node) -> None:
         borrowed = self.editor.dialect is Dialect.CORE and name_of(node) == "reshape"
@@ -91,7 +87,7 @@ class Repair:
                 if not owners(self.editor, node) & owners(self.editor, x):
                     copy(self.context, Use(node, (0, None)), None, "a view needs it")
                 node.target = aten.view.default
-        self._run_again(node)
+        self.editor.refresh(node)
 
     def _restore_operand(self, use: Use, was: torch.Tensor | None) -> None:
         now = value_of(use.value)

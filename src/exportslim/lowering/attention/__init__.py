@@ -6,10 +6,9 @@ It runs after all optimization, just before a delegate takes its regions: a size
 a barrier to the passes, and they would merge the tiles again.
 """
 
-from torch.fx import Node
-
 from exportslim.analysis.attention import Attention, attention_around
 from exportslim.analysis.ranges import Ranges
+from exportslim.driver.cleanup import erase_unused
 from exportslim.graph import sizes
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import operator_of
@@ -54,11 +53,7 @@ def _rewrite(editor: Editor, attention: Attention, bounds: Bounds) -> None:
 
 
 def _erase_unused(editor: Editor) -> None:
-    def is_removable(node: Node) -> bool:
-        if node.op == "placeholder":
-            return editor.constant(node) is not None
-        return effects.is_pure(node) or operator_of(node) in (windows.size, windows.window)
-
-    for node in reversed(editor.module.graph.nodes):
-        if not node.users and node.op != "output" and is_removable(node):
-            editor.erase(node)
+    stand_ins = (windows.size, windows.window)
+    erase_unused(
+        editor, editor.module.graph.nodes, lambda x: effects.is_pure(x) or operator_of(x) in stand_ins
+    )

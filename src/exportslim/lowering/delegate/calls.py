@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from exportslim.backends.delegate import Delegate, note_refusal
+from exportslim.driver.cleanup import erase_unused
 from exportslim.graph.builder import provenance_of
 from exportslim.graph.copying import attach
 from exportslim.graph.editor import Editor
@@ -48,9 +49,7 @@ def with_regions_called(editor: Editor, delegate: Delegate) -> ExportedProgram:
         node.args, node.kwargs = (), {}
     for node in dead:
         editor.erase(node)
-    for node in graph.find_nodes(op="placeholder"):
-        if not node.users and editor.stored(node) is not None:
-            editor.erase(node)
+    erase_unused(editor, graph.find_nodes(op="placeholder"))
     return editor.finish_program()
 
 

@@ -19,9 +19,9 @@ from torch.export import ExportedProgram
 
 from exportslim.lowering.executorch import private
 from exportslim.lowering.executorch.hooks.loops import unplan_loop_operands
-from exportslim.lowering.executorch.hooks.sizes import emit_windows, plan_sizes
+from exportslim.lowering.executorch.hooks.sizes import emit_arithmetic, emit_windows, plan_sizes
 
-HOOKS = [plan_sizes, emit_windows, unplan_loop_operands]
+HOOKS = [plan_sizes, emit_arithmetic, emit_windows, unplan_loop_operands]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from exportslim.driver.cleanup import erase_unused
 from exportslim.graph.control_flow import Flow, Operand, Role, bodies_of, flow_of, flows_in
 from exportslim.graph.copying import attach
 from exportslim.graph.editor import Editor
@@ -78,9 +79,7 @@ def outline(name: str, program: ExportedProgram, written: frozenset[str]) -> Pie
         ]
         calls.append(Call(flow.kind, [operand.role for operand in cut.operands], bodies))
         cut.leave_stand_in(index)
-    for node in placeholders(editor.module.graph):
-        if not node.users and editor.stored(node) is not None:
-            editor.erase(node)
+    erase_unused(editor, placeholders(editor.module.graph))
     return Piece(name, editor.finish_program(), calls)
 
 
@@ -124,9 +123,7 @@ class _Cut:
             fetch = call.graph.get_attr(attach(self._editor.module, "lowered_module", delegate))
         call.target, call.args = executorch_call_delegate, (fetch, *given)
         call.meta["val"] = [value_of(result) for result in returned(program.graph)]
-        for body in fetches:
-            if not body.users:
-                self._editor.erase(body)
+        erase_unused(self._editor, fetches)
 
     def _call_program(self, given: list[Node]) -> ExportedProgram:
         alone = Extraction(self._editor)

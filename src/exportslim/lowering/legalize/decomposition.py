@@ -4,41 +4,37 @@ Torch's own ``run_decompositions`` retraces the whole program, which takes longe
 stops at Core ATen, for much of which the runtime has no kernel.
 """
 
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
-from exportslim.graph import sizes
+from exportslim.driver.cleanup import erase_unused
+from exportslim.graph import private
 from exportslim.graph.builder import Builder
 from exportslim.graph.control_flow import nodes_at_any_depth
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import (
     attribute_of,
-    dtype_of,
     index_of,
-    is_tensor,
-    name_of,
     operator_of,
-    shape_of,
-    value_of,
 )
-from exportslim.lowering.kernels import Kernels, is_complex
-from exportslim.lowering.legalize.data_dependent import replace_nonzero
+from exportslim.lowering.kernels import Kernels
 from exportslim.lowering.legalize.formats import make_contiguous, read_in_default_order
-from exportslim.lowering.legalize.legalizer import Keeps, Legalizer, is_join, loop_rule_of
-from exportslim.lowering.legalize.rules.fourier import joined_by_transform
-from exportslim.lowering.legalize.rules.memory import reads_addresses
-from exportslim.lowering.legalize.rules.speed import convolution_as_product
-from exportslim.lowering.legalize.symbolic_powers import replace_symbolic_powers
+from exportslim.lowering.legalize.legality import Keeps, Legality, must_be_rewritten
+from exportslim.lowering.legalize.legalizer import ORDINARY, apply_rules, legalize
+from exportslim.lowering.legalize.rules.registry import RuleKind, rules_for
+from exportslim.lowering.legalize.rules.speed import has_run_time_filter
 from exportslim.lowering.private import forget_unbound_symbols
 from exportslim.ops import effects
 
 
 def with_wrappers_inlined(program: ExportedProgram) -> ExportedProgram:
-    """Return the program without the wrappers of ``no_grad`` and of an autocast that is switched off."""
+    """Return the program without the wrappers of ``vmap``, ``no_grad`` and an autocast that is off."""
+    if any(map(private.is_function_transform, nodes_at_any_depth(program.graph_module))):
+        return functional(program)
     if not any(map(_wrapped_body, program.graph.nodes)):
         return program
     editor = Editor(program)
@@ -52,8 +48,7 @@ def with_wrappers_inlined(program: ExportedProgram) -> ExportedProgram:
                 editor.replace(getitem, results[index_of(getitem)])
                 editor.erase(getitem)
             editor.erase(call)
-            if not fetch.users:
-                editor.erase(fetch)
+            erase_unused(editor, [fetch])
     return editor.finish_program()
 
 
@@ -65,13 +60,12 @@ def _wrapped_body(node: Node) -> Any:
 
 
 def functional(program: ExportedProgram) -> ExportedProgram:
-    """Return the program without the writes and autocasts that ``optimize`` had to leave."""
+    """Return the program as torch retraces it, if it has writes or wrappers that we cannot remove."""
     is_left = any(
         getattr(node.target, "__name__", "").startswith("wrap_")
+        or private.is_function_transform(node)
         or (operator_of(node) and effects.written_by(node))
-        for module in program.graph_module.modules()
-        if isinstance(module, GraphModule)
-        for node in module.graph.nodes
+        for node in nodes_at_any_depth(program.graph_module)
     )
     if not is_left:
         return program
@@ -84,12 +78,16 @@ def functional(program: ExportedProgram) -> ExportedProgram:
 
 
 def with_loops(program: ExportedProgram, keeps: Keeps, kernels: Kernels) -> ExportedProgram:
-    """Return the program with the calls that need a loop, such as an LSTM over a dynamic length, as loops."""
-    if not any(map(loop_rule_of, nodes_at_any_depth(program.graph_module))):
+    """Return the program after the early rules, which turn an LSTM over a dynamic length into a loop."""
+    if not any(map(has_early_rule, nodes_at_any_depth(program.graph_module))):
         return program
     editor = Editor(program)
-    Legalizer(editor, keeps, kernels).expand_loops()
+    apply_rules(editor, Legality(kernels, keeps), {RuleKind.EARLY})
     return editor.finish_program()
+
+
+def has_early_rule(node: Node) -> bool:
+    return any(rule.kind is RuleKind.EARLY for rule in rules_for(node))
 
 
 def decomposed(editor: Editor, keeps: Keeps, kernels: Kernels) -> ExportedProgram:
@@ -97,66 +95,30 @@ def decomposed(editor: Editor, keeps: Keeps, kernels: Kernels) -> ExportedProgra
 
     A call that no rule can bring into that form stays, for ``to_edge`` and then for the report.
     """
-    replace_nonzero(editor, keeps)
-    legalizer = Legalizer(editor, keeps, kernels)
-    legalizer.legalize_all()
-    replace_symbolic_powers(editor)
-    _replace_empty_results(editor)
-    if convolutions := list(filter(keeps, _convolutions_by_run_time_filters(editor))):
-        legalizer.rewrite(convolutions, convolution_as_product)
-        legalizer.legalize_all()
+    legalize(editor, Legality(kernels, lambda node: keeps(node) and not has_run_time_filter(editor, node)))
     make_contiguous(editor)
     return editor.finish_program()
 
 
-def _replace_empty_results(editor: Editor) -> None:
-    """Those with a dynamic size too. Kernels refuse them, and ``to_edge`` makes calls that it cannot emit."""
-    graph, full = editor.module.graph, torch.ops.aten.full.default
-    for node in [node for node in graph.nodes if operator_of(node) not in (None, full) and is_tensor(node)]:
-        is_empty = sizes.is_empty(shape_of(node)) and not sizes.is_static(*shape_of(node))
-        if is_empty and effects.is_pure(node) and editor.symbols(graph).explain(node):
-            editor.replace(node, Builder(editor, node).call(full, shape_of(node), 0, dtype=dtype_of(node)))
-            editor.erase(node)
-
-
-def _convolutions_by_run_time_filters(editor: Editor) -> Iterator[Node]:
-    """A delegate packs its filters once, so it would leave these to a kernel that is far slower."""
-    varying: set[Node] = set()
-    for node in editor.module.graph.nodes:
-        is_input = node.op == "placeholder" and editor.stored(node) is None
-        if is_input or not varying.isdisjoint(node.all_input_nodes):
-            varying.add(node)
-        if node.target is torch.ops.aten.convolution.default and node.args[1] in varying:
-            yield node
-
-
 def misleads_to_edge(program: ExportedProgram) -> bool:
-    """Whether the program has complex tensors or ``as_strided``, which ``to_edge`` would get wrong."""
-    return any(is_complex(node) or reads_addresses(node) for node in nodes_at_any_depth(program.graph_module))
+    """Whether the program has calls that ``to_edge`` would get wrong, such as those on complex tensors."""
+    return any(map(must_be_rewritten, nodes_at_any_depth(program.graph_module)))
 
 
 def fit_for_to_edge(editor: Editor, kernels: Kernels) -> ExportedProgram:
-    """Return a flat, functional program with those two legalized, and all else as it is."""
-    Legalizer(editor, lambda node: True, kernels).legalize_all()
+    """Return a flat, functional program with those calls legalized, and all else as it is."""
+    legalize(editor, Legality(kernels, lambda node: True))
     return editor.finish_program()
 
 
 def legalized_leftovers(editor: Editor, keeps: Keeps, kernels: Kernels) -> ExportedProgram | None:
     """Return an edge program with what no delegate took made legal, or None if all of it is."""
     forget_unbound_symbols(editor.fake_mode)
-    edits = [replace_nonzero(editor, keeps), replace_symbolic_powers(editor), read_in_default_order(editor)]
-    edits.append(_replace_stride_queries(editor))
-    legalizer = Legalizer(editor, keeps, kernels)
-    legalizer.legalize_all()
-    joins = [node for node in editor.module.graph.nodes if is_join(node) and not kernels.links(node)]
-    legalizer.rewrite(joins, joined_by_transform)
-    return editor.finish_program() if any(edits) or legalizer.changed else None
-
-
-def _replace_stride_queries(editor: Editor) -> bool:
-    """Tracing may read a size from a stride that equals it, and the runtime has no operator for that."""
-    queries = [node for node in editor.module.graph.nodes if name_of(node) == "sym_stride"]
-    for node in queries:
-        node.replace_all_uses_with(Builder(editor, node).size(value_of(node)))
-        editor.erase(node)
-    return bool(queries)
+    apply = functools.partial(apply_rules, editor, Legality(kernels, keeps))
+    edits = [
+        apply({RuleKind.STRIDES}),
+        read_in_default_order(editor),
+        apply(ORDINARY),
+        apply({RuleKind.LAST}),
+    ]
+    return editor.finish_program() if any(edits) else None

@@ -48,8 +48,8 @@ def make_contiguous(editor: Editor) -> None:
             _convert_on_entry(editor, node)
         elif operator_of(node) and (node in editor.stale or _asks_for_a_format(node)):
             _run_on_contiguous(editor, node)
-        elif is_getitem(node) and node in editor.stale:
-            editor.set_value(node, editor.evaluate(node.target, node.args, {}))
+        elif node in editor.stale:
+            editor.refresh(node)
     output = output_node(graph)
     for index, memory_format in formats.items():
         use = Use(output, (0, index))
@@ -63,6 +63,8 @@ def read_in_default_order(editor: Editor) -> bool:
 
     What a delegate or the caller sees stays as it is. Return whether there was any such call.
     """
+    for node in filter(editor.stale.__contains__, editor.module.graph.nodes):
+        editor.refresh(node)
     calls = [node for node in editor.module.graph.nodes if _misreads_its_order(node)]
     if not calls or not editor.copies_name_dim_order:
         return False
@@ -73,10 +75,10 @@ def read_in_default_order(editor: Editor) -> bool:
         if effects.binds_a_symbol(node):
             continue
         orders = {result: value_of(result) for result in results_of(node).values() if is_tensor(result)}
-        editor.set_value(node, editor.evaluate(node.target, node.args, node.kwargs))
+        editor.refresh(node)
         for result, before in orders.items():
             if result is not node:
-                editor.set_value(result, editor.evaluate(result.target, result.args, {}))
+                editor.refresh(result)
             if not _is_in_order(before):
                 copy = torch.ops.dim_order_ops._clone_dim_order.default
                 order = strides.order_of_all_axes(before)
@@ -181,8 +183,7 @@ def _run_on_contiguous(editor: Editor, node: Node) -> None:
         node.target, node.args = aten.reshape.default, (node.args[0], [builder.size(size) for size in shape])
     elif node.target is aten.view.dtype and not strides.is_contiguous(value_of(source_of(node))):
         node.update_arg(0, Builder(editor, node).clone(source_of(node)))
-    if tensors_of(node) and not effects.binds_a_symbol(node):
-        editor.set_value(node, editor.evaluate(node.target, node.args, node.kwargs))
+    editor.refresh(node)
 
 
 def _in_format(builder: Builder, x: Node, memory_format: torch.memory_format) -> Node:

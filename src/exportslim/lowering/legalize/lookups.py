@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from exportslim.driver.cleanup import erase_unused
 from exportslim.graph.builder import Builder
 from exportslim.graph.control_flow import nodes_at_any_depth
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import arguments, dtype_of, name_of, shape_of, source_of
+from exportslim.ops import effects
 from exportslim.ops.qdq import NIBBLE_OFFSET, is_dequantize, is_quantized, packed_nibbles
 
 aten = torch.ops.aten
@@ -32,11 +34,7 @@ def with_quantized_lookups(program: ExportedProgram) -> ExportedProgram:
         dequantize = editor.outermost(source_of(lookup))
         if table := _table_of(editor, dequantize):
             editor.replace(lookup, _rows_of(table, Builder(editor, lookup), lookup))
-            editor.erase(lookup)
-            operands = dequantize.all_input_nodes
-            for node in [dequantize, *operands]:
-                if not node.users and (node is dequantize or node.graph is editor.module.graph):
-                    editor.erase(node)
+            erase_unused(editor, [lookup], lambda x: is_dequantize(x) or effects.is_pure(x))
     return editor.finish_program()
 
 

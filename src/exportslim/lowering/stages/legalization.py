@@ -5,8 +5,11 @@ import functools
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from exportslim.graph.control_flow import nodes_at_any_depth
 from exportslim.graph.nodes import operator_of
 from exportslim.lowering.job import Job, on_each_program, stage
+from exportslim.lowering.legalize import legalizer
+from exportslim.lowering.legalize.constant_numbers import is_item, with_items_folded
 from exportslim.lowering.legalize.conversions import with_conversions_decomposed
 from exportslim.lowering.legalize.decomposition import (
     decomposed,
@@ -14,7 +17,7 @@ from exportslim.lowering.legalize.decomposition import (
     legalized_leftovers,
     misleads_to_edge,
 )
-from exportslim.lowering.legalize.legalizer import Legalizer
+from exportslim.lowering.legalize.legality import Legality
 from exportslim.lowering.legalize.lookups import with_quantized_lookups
 from exportslim.lowering.legalize.scales import with_wide_scales
 from exportslim.lowering.stages.invariants import (
@@ -23,6 +26,14 @@ from exportslim.lowering.stages.invariants import (
     is_functional,
     is_functional_for_own_delegate,
 )
+
+
+@stage()
+@on_each_program
+def fold_items(job: Job, method: str) -> ExportedProgram:
+    """Replace each ``item`` of a constant by its number, which makes the sizes that follow from it static."""
+    has_item = any(map(is_item, nodes_at_any_depth(job.programs[method].graph_module)))
+    return with_items_folded(job.editor(method)) if has_item else job.programs[method]
 
 
 @stage()
@@ -53,7 +64,7 @@ def legalize(job: Job, piece: str) -> ExportedProgram:
 def legalize_leftovers(job: Job, piece: str) -> ExportedProgram:
     """Decompose the calls that were kept whole for the delegate, which then left them."""
     editor = job.manager.editor(with_conversions_decomposed(job.programs[piece]))
-    Legalizer(editor, functools.partial(_is_preserved, job), job.request.kernels).legalize_all()
+    legalizer.legalize(editor, Legality(job.request.kernels, functools.partial(_is_preserved, job)))
     return editor.finish_program()
 
 

@@ -143,7 +143,11 @@ class _Rewriter:
             if may_wrap:
                 is_negative = build.call(aten.lt.Scalar, vector, 0)
                 wrapped = build.call(aten.add.Scalar, vector, extent)
-                vector = build.call(aten.where.self, is_negative, wrapped, vector)
+                # ExecuTorch 1.6 would wrap a second time, so a position that is too low has to stay as it is.
+                wraps = build.call(
+                    aten.logical_and.default, is_negative, build.call(aten.ge.Scalar, wrapped, 0)
+                )
+                vector = build.call(aten.where.self, wraps, wrapped, vector)
             self._vectors[key] = vector
         return self._vectors[key]
 

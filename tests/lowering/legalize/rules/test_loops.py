@@ -10,9 +10,11 @@ from tests.kit import randn
 pytest.importorskip("executorch")
 
 from exportslim.lowering import private
-from exportslim.lowering.legalize.rules.registry import LOOP_RULES
+from exportslim.lowering.legalize.rules.registry import RuleKind
+from tests.lowering.legalize.rules.table import functions_of
 
 aten = torch.ops.aten
+EARLY = functions_of(RuleKind.EARLY)
 
 
 @pytest.fixture(autouse=True)
@@ -25,13 +27,11 @@ def _eager_loops(monkeypatch):
     monkeypatch.setattr(private, "while_loop", while_loop)
 
 
-@pytest.mark.parametrize(
-    "name", [name[6:] for name in LOOP_RULES if "polynomial" in name and "." not in name]
-)
+@pytest.mark.parametrize("name", [name[6:] for name in EARLY if "polynomial" in name and "." not in name])
 def test_orthogonal_polynomials(name):
     x = torch.tensor([-3, -1, -0.7, 0, 0.2, 0.5, 1, 1.5, torch.nan]).double()[:, None]
     degrees = torch.tensor([-2, -0.5, 0, 1, 2, 3.7, 6, 9, 20]).double()
-    got, want = LOOP_RULES[f"aten::{name}"](x, degrees), getattr(aten, name)(x, degrees)
+    got, want = EARLY[f"aten::{name}"](x, degrees), getattr(aten, name)(x, degrees)
     torch.testing.assert_close(got, want, equal_nan=True)
 
 
@@ -40,8 +40,6 @@ def test_singular_values_and_the_pseudoinverse(shape):
     full = randn(*shape)
     of_rank_one = full[..., :1].round() @ full[..., :1, :].round()
     for a, tolerances in itertools.product((full, of_rank_one, full * 0), ({}, {"atol": torch.tensor(1.0)})):
-        torch.testing.assert_close(
-            LOOP_RULES["aten::_linalg_svd"](a)[1], torch.linalg.svdvals(a.double()).float()
-        )
-        got = LOOP_RULES["aten::linalg_pinv.atol_rtol_tensor"](a, **tolerances)
+        torch.testing.assert_close(EARLY["aten::_linalg_svd"](a)[1], torch.linalg.svdvals(a.double()).float())
+        got = EARLY["aten::linalg_pinv.atol_rtol_tensor"](a, **tolerances)
         torch.testing.assert_close(got, torch.linalg.pinv(a.double(), **tolerances).float())

@@ -13,20 +13,22 @@ from tests.kit import randn
 pytest.importorskip("executorch")
 
 from exportslim.lowering.legalize.rules import volumes
-from exportslim.lowering.legalize.rules.complex_numbers import Complex, joined
-from exportslim.lowering.legalize.rules.registry import COMPLEX_RULES, RULES
+from exportslim.lowering.legalize.rules.parts import Complex
+from exportslim.lowering.legalize.rules.registry import RuleKind
+from tests.lowering.legalize.rules.table import functions_of
 
 aten = torch.ops.aten
+REAL, COMPLEX = functions_of(RuleKind.PREFERRED, RuleKind.NEEDED), functions_of(RuleKind.ALWAYS)
 NAN, INF = torch.nan, torch.inf
 SPECIAL = torch.tensor([NAN, INF, -INF, 0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -2.5, 1e-30, 1e30, 30.0, -8.25])
 
 
 def assert_same(operator, *args, rule=None, tolerance=1e-5, **kwargs):
     want = operator(*args, **kwargs)
-    if rule is None and operator.name() in RULES and not getattr(args[0], "is_complex", bool)():
-        rule = RULES[operator.name()]
+    if rule is None and operator.name() in REAL and not getattr(args[0], "is_complex", bool)():
+        rule = REAL[operator.name()]
     elif rule is None:
-        rule = joined(COMPLEX_RULES[operator.name()])
+        rule = COMPLEX[operator.name()]
         args = tree_map_only(torch.Tensor, lambda x: Complex(x.real, x.imag) if x.is_complex() else x, args)
     for a, b in zip(tree_leaves(rule(*args, **kwargs)), tree_leaves(want), strict=True):
         if a is not None:
@@ -75,12 +77,12 @@ UNARY = "erfc erfinv lgamma digamma exp2 i0 angle signbit special_erfcx special_
 def test_special_functions_are_right_to_single_precision(name):
     operator, sizes = getattr(aten, name).default, torch.logspace(-30, 1.5, 400, dtype=torch.float64)
     x = torch.cat([SPECIAL.double(), sizes, -sizes, 1 - sizes, randn(200).double() * 5])
-    got, want = RULES[operator.name()](x), operator(x)
+    got, want = REAL[operator.name()](x), operator(x)
     at_a_root = 1e-8 if "gamma" in name else 1e-300
     torch.testing.assert_close(got, want, rtol=1e-6, atol=at_a_root, equal_nan=True)
 
 
-BESSEL = [name[6:] for name in RULES if re.search("bessel_[jyk]|airy", name)]
+BESSEL = [name[6:] for name in REAL if re.search("bessel_[jyk]|airy", name)]
 
 
 @pytest.mark.parametrize("name", BESSEL)
@@ -134,7 +136,7 @@ def test_short_time_transforms():
             False,
             None,
             length,
-            rule=RULES["aten::istft"],
+            rule=REAL["aten::istft"],
         )
 
 
@@ -299,11 +301,11 @@ def test_recurrent_layers(kind):
 def test_distributions_have_their_moments():
     x = torch.zeros(20_000)
     draws = {
-        (3.0, 1 / 3): RULES["aten::uniform"](x, 2, 4),
-        (0.25, 0.1875): RULES["aten::bernoulli.p"](x, 0.25),
-        (0.5, 0.25): RULES["aten::exponential"](x, 2),
-        (0.5, 1.25): RULES["aten::randint.low"](-1, 3, x.shape).float(),
-        (1.5, 0.75): RULES["aten::multinomial"](torch.tensor([1.0, 0, 3]), 20_000, True).float(),
+        (3.0, 1 / 3): REAL["aten::uniform"](x, 2, 4),
+        (0.25, 0.1875): REAL["aten::bernoulli.p"](x, 0.25),
+        (0.5, 0.25): REAL["aten::exponential"](x, 2),
+        (0.5, 1.25): REAL["aten::randint.low"](-1, 3, x.shape).float(),
+        (1.5, 0.75): REAL["aten::multinomial"](torch.tensor([1.0, 0, 3]), 20_000, True).float(),
     }
     for moments, drawn in draws.items():
         assert (drawn.mean(), drawn.var()) == pytest.approx(moments, abs=0.03)

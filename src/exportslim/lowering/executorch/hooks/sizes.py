@@ -1,4 +1,4 @@
-"""Planning each dynamic size at its bound, and emitting the slices whose bounds the program computes."""
+"""Planning each dynamic size at its bound, and emitting what the program computes from sizes."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.dialects._ops import ops as exir_ops
+from executorch.exir.passes.replace_edge_with_backend_pass import EdgeToBackendOpsPass
 from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 from executorch.exir.tensor import TensorSpec
 from torch.fx import GraphModule, Node
@@ -16,8 +17,9 @@ from exportslim.errors import InputError
 from exportslim.graph import sizes
 from exportslim.graph.control_flow import nodes_at_any_depth
 from exportslim.graph.journal import label_of, module_of, source_line_of
-from exportslim.graph.nodes import operator_of
+from exportslim.graph.nodes import is_tensor, operator_of, value_of
 from exportslim.lowering.sizes import windows
+from exportslim.lowering.sizes.arithmetic import legalize_arithmetic
 from exportslim.lowering.sizes.bounds import planned_size
 from exportslim.report.lowering_facts import describe_call
 
@@ -40,6 +42,20 @@ def emit_windows(config: ExecutorchBackendConfig) -> ExecutorchBackendConfig:
         return config.to_out_var_pass(module)
 
     return replace(config, to_out_var_pass=replace_then_convert)
+
+
+def emit_arithmetic(config: ExecutorchBackendConfig) -> ExecutorchBackendConfig:
+    """Legalize the arithmetic on sizes after the last retrace, and do for the new calls what that did."""
+
+    def legalize_then_convert(module: GraphModule) -> PassResult:
+        legalize_arithmetic(module)
+        for node in filter(is_tensor, nodes_at_any_depth(module)):
+            if node.meta.get("spec") is None:
+                node.meta["spec"] = TensorSpec.from_tensor(value_of(node))
+        EdgeToBackendOpsPass()(module)
+        return config.to_out_var_pass(module)
+
+    return replace(config, to_out_var_pass=legalize_then_convert)
 
 
 class _PlanSizes(PassBase):

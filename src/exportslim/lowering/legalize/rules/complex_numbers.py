@@ -1,50 +1,19 @@
-"""Complex arithmetic on real and imaginary parts, since hardly any kernel takes a complex tensor.
-
-A rule here gets each complex operand as a ``Complex``, and may return one. Its result is joined by an
-``aten.complex`` node, which the next rule looks through, so only those that leave the program remain.
-"""
+"""Complex arithmetic on real and imaginary parts. ``parts.py`` says how these rules get and return them."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from exportslim.graph import sizes
-from exportslim.lowering.legalize.rules.registry import COMPLEX_RULES, Rule, legalizes
+from exportslim.lowering.legalize.rules.parts import Complex, legalizes_complex
+from exportslim.lowering.legalize.rules.registry import Function
 from exportslim.lowering.legalize.rules.special import length_of
 
 aten = torch.ops.aten
-
-
-class Complex(NamedTuple):
-    real: Any
-    imag: Any
-
-    def each(self, function: Callable[[Any], Any]) -> "Complex":
-        return Complex(function(self.real), function(self.imag))
-
-
-def _rule(*operators: Any) -> Callable[[Any], Any]:
-    return legalizes(*operators, table=COMPLEX_RULES)
-
-
-@functools.cache
-def joined(rule: Rule) -> Rule:
-    """Return the rule with its ``Complex`` results made tensors again."""
-
-    def join(value: Any) -> Any:
-        if isinstance(value, Complex):
-            dtype = torch.promote_types(value.real.dtype, value.imag.dtype)
-            parts = torch.broadcast_tensors(value.real.to(dtype), value.imag.to(dtype))
-            # Torch would compare dynamic strides, and so narrow the sizes.
-            return torch.complex(*(x if sizes.is_static(*x.shape) else x.contiguous() for x in parts))
-        return [join(item) for item in value] if isinstance(value, list | tuple) else value
-
-    return lambda *args, **kwargs: join(rule(*args, **kwargs))
 
 
 def _parts(x: Any) -> Complex:
@@ -61,7 +30,7 @@ def _is_real(x: Any) -> bool:
 # ---- operators that treat the two parts alike
 
 
-def _on_each_part(operator: Any, *operands: int) -> Rule:
+def _on_each_part(operator: Any, *operands: int) -> Function:
     """``operands`` are the positions of the arguments that hold values, and not indices or sizes."""
 
     def rule(*args: Any, **kwargs: Any) -> Any:
@@ -96,63 +65,63 @@ _LINEAR: dict[tuple[int, ...], str] = {
 for _operands, _names in _LINEAR.items():
     for _packet, _overload in (name.split(".") for name in _names.split()):
         _operator = getattr(getattr(aten, _packet), _overload)
-        _rule(_operator)(_on_each_part(_operator, *_operands))
+        legalizes_complex(_operator)(_on_each_part(_operator, *_operands))
 
 
 # ---- to and from real numbers
 
 
-@_rule(aten.view_as_real.default, aten.view_as_real_copy.default)
+@legalizes_complex(aten.view_as_real.default, aten.view_as_real_copy.default)
 def view_as_real(x: Complex) -> Tensor:
     return torch.stack(x, -1)
 
 
-@_rule(aten.view_as_complex.default, aten.view_as_complex_copy.default)
+@legalizes_complex(aten.view_as_complex.default, aten.view_as_complex_copy.default)
 def view_as_complex(x: Tensor) -> Complex:
     return Complex(x[..., 0], x[..., 1])
 
 
-@_rule(aten.real.default)
+@legalizes_complex(aten.real.default)
 def real(x: Complex) -> Tensor:
     return x.real
 
 
-@_rule(aten.imag.default)
+@legalizes_complex(aten.imag.default)
 def imag(x: Complex) -> Tensor:
     return x.imag
 
 
-@_rule(aten.polar.default)
+@legalizes_complex(aten.polar.default)
 def polar(length: Tensor, turn: Tensor) -> Complex:
     return Complex(length * turn.cos(), length * turn.sin())
 
 
-@_rule(aten.abs.default)
+@legalizes_complex(aten.abs.default)
 def absolute(x: Complex) -> Tensor:
     return length_of(*x)
 
 
-@_rule(aten.angle.default)
+@legalizes_complex(aten.angle.default)
 def angle(x: Complex) -> Tensor:
     return torch.atan2(x.imag, x.real)
 
 
-@_rule(aten.eq.Tensor, aten.eq.Scalar)
+@legalizes_complex(aten.eq.Tensor, aten.eq.Scalar)
 def equal(a: Any, b: Any) -> Tensor:
     return (_parts(a).real == _parts(b).real) & (_parts(a).imag == _parts(b).imag)
 
 
-@_rule(aten.ne.Tensor, aten.ne.Scalar)
+@legalizes_complex(aten.ne.Tensor, aten.ne.Scalar)
 def not_equal(a: Any, b: Any) -> Tensor:
     return ~equal(a, b)
 
 
-@_rule(aten.isnan.default)
+@legalizes_complex(aten.isnan.default)
 def isnan(x: Complex) -> Tensor:
     return x.real.isnan() | x.imag.isnan()
 
 
-@_rule(aten.isinf.default)
+@legalizes_complex(aten.isinf.default)
 def isinf(x: Complex) -> Tensor:
     return x.real.isinf() | x.imag.isinf()
 
@@ -160,18 +129,18 @@ def isinf(x: Complex) -> Tensor:
 # ---- arithmetic
 
 
-@_rule(aten._conj.default, aten._conj_physical.default, aten.conj_physical.default)
+@legalizes_complex(aten._conj.default, aten._conj_physical.default, aten.conj_physical.default)
 def conjugate(x: Complex) -> Complex:
     return Complex(x.real, -x.imag)
 
 
-@_rule(aten.add.Tensor, aten.add.Scalar)
+@legalizes_complex(aten.add.Tensor, aten.add.Scalar)
 def add(a: Any, b: Any, alpha: complex = 1) -> Complex:
     a, b = _parts(a), _parts(b if alpha == 1 else times(_parts(b), alpha))
     return Complex(a.real + b.real, a.imag + b.imag)
 
 
-@_rule(aten.sub.Tensor, aten.sub.Scalar)
+@legalizes_complex(aten.sub.Tensor, aten.sub.Scalar)
 def subtract(a: Any, b: Any, alpha: complex = 1) -> Complex:
     return add(a, b, -alpha)
 
@@ -187,22 +156,22 @@ def _product(multiply: Callable[[Any, Any], Any], a: Any, b: Any) -> Complex:
     )
 
 
-@_rule(aten.mul.Tensor, aten.mul.Scalar)
+@legalizes_complex(aten.mul.Tensor, aten.mul.Scalar)
 def times(a: Any, b: Any) -> Complex:
     return _product(lambda x, y: x * y, a, b)
 
 
-@_rule(aten.mm.default, aten.bmm.default, aten.matmul.default)
+@legalizes_complex(aten.mm.default, aten.bmm.default, aten.matmul.default)
 def matmul(a: Complex, b: Complex) -> Complex:
     return _product(torch.matmul, a, b)
 
 
-@_rule(aten.addmm.default)
+@legalizes_complex(aten.addmm.default)
 def addmm(x: Complex, a: Complex, b: Complex, *, beta: complex = 1, alpha: complex = 1) -> Complex:
     return add(times(x, beta), matmul(a, b), alpha) if beta else times(matmul(a, b), alpha)
 
 
-@_rule(aten.div.Tensor, aten.div.Scalar)
+@legalizes_complex(aten.div.Tensor, aten.div.Scalar)
 def divide(a: Any, b: Any) -> Complex:
     """By way of the divisor's direction, so that its square cannot overflow."""
     if _is_real(b):
@@ -213,48 +182,48 @@ def divide(a: Any, b: Any) -> Complex:
     return divide(times(a, conjugate(divide(b, length))), length)
 
 
-@_rule(aten.reciprocal.default)
+@legalizes_complex(aten.reciprocal.default)
 def reciprocal(x: Complex) -> Complex:
     return divide(1, x)
 
 
-@_rule(aten.sgn.default)
+@legalizes_complex(aten.sgn.default)
 def direction(x: Complex) -> Complex:
     length = absolute(x)
     return divide(x, torch.where(length == 0, 1, length))
 
 
-@_rule(aten.exp.default)
+@legalizes_complex(aten.exp.default)
 def exp(x: Complex) -> Complex:
     return polar(x.real.exp(), x.imag)
 
 
-@_rule(aten.log.default)
+@legalizes_complex(aten.log.default)
 def log(x: Complex) -> Complex:
     return Complex(absolute(x).log(), angle(x))
 
 
-@_rule(aten.log10.default)
+@legalizes_complex(aten.log10.default)
 def log10(x: Complex) -> Complex:
     return divide(log(x), math.log(10))
 
 
-@_rule(aten.sin.default)
+@legalizes_complex(aten.sin.default)
 def sin(x: Complex) -> Complex:
     return Complex(x.real.sin() * x.imag.cosh(), x.real.cos() * x.imag.sinh())
 
 
-@_rule(aten.cos.default)
+@legalizes_complex(aten.cos.default)
 def cos(x: Complex) -> Complex:
     return Complex(x.real.cos() * x.imag.cosh(), -x.real.sin() * x.imag.sinh())
 
 
-@_rule(aten.sqrt.default)
+@legalizes_complex(aten.sqrt.default)
 def sqrt(x: Complex) -> Complex:
     return power(x, 0.5)
 
 
-@_rule(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor)
+@legalizes_complex(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor)
 def power(x: Any, exponent: Any) -> Complex:
     x = _parts(x)
     if isinstance(exponent, int | float) and exponent in (1, 2, 3):

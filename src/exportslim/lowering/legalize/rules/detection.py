@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from exportslim.lowering import private
-from exportslim.lowering.legalize.rules.registry import LOOP_RULES, legalizes
+from exportslim.lowering.legalize.rules.registry import RuleKind, legalizes
 from exportslim.lowering.legalize.rules.tensors import along, padded, selection
 from exportslim.lowering.sizes.bounds import planned_size
 
 
-@legalizes("torchvision::nms", table=LOOP_RULES)
+@legalizes("torchvision::nms", kind=RuleKind.EARLY)
 def non_maximum_suppression(boxes: Tensor, scores: Tensor, threshold: float) -> Any:
     """One trip for each box that is kept, so that no table of all pairs is ever in memory."""
     count = scores.shape[0]

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from exportslim.graph import sizes
 from exportslim.graph.sizes import Size
-from exportslim.lowering.legalize.rules.complex_numbers import Complex, times
+from exportslim.lowering.legalize.rules.complex_numbers import times
 from exportslim.lowering.legalize.rules.movement import overlap_add
-from exportslim.lowering.legalize.rules.registry import COMPLEX_RULES, legalizes
+from exportslim.lowering.legalize.rules.parts import Complex, is_join, legalizes_complex
+from exportslim.lowering.legalize.rules.registry import RuleKind, legalizes, of_any_dtype
 from exportslim.lowering.legalize.rules.tensors import constant, padded
 from exportslim.lowering.sizes.bounds import planned_size
 
@@ -103,7 +104,7 @@ def _normalized(x: Tensor, normalization: int, lengths: Sequence[Size]) -> Tenso
     return x / count if normalization == _BY_LENGTH else x / count.sqrt() if normalization == _BY_ROOT else x
 
 
-@legalizes(aten._fft_c2c.default, table=COMPLEX_RULES)
+@legalizes_complex(aten._fft_c2c.default)
 def complex_to_complex(x: Complex, dims: Sequence[int], normalization: int, forward: bool) -> Any:
     lengths = [x.real.shape[dim] for dim in dims]
     if not _can_transform(lengths):
@@ -111,7 +112,7 @@ def complex_to_complex(x: Complex, dims: Sequence[int], normalization: int, forw
     return _along(x, dims, forward).each(lambda part: _normalized(part, normalization, lengths))
 
 
-@legalizes(aten._fft_r2c.default, table=COMPLEX_RULES)
+@legalizes_complex(aten._fft_r2c.default)
 def real_to_complex(x: Tensor, dims: Sequence[int], normalization: int, onesided: bool) -> Any:
     lengths = [x.shape[dim] for dim in dims]
     if not _can_transform(lengths):
@@ -127,7 +128,7 @@ def real_to_complex(x: Tensor, dims: Sequence[int], normalization: int, onesided
     return spectrum.each(lambda part: _normalized(part, normalization, lengths))
 
 
-@legalizes(aten._fft_c2r.default, table=COMPLEX_RULES)
+@legalizes_complex(aten._fft_c2r.default)
 def complex_to_real(x: Complex, dims: Sequence[int], normalization: int, length: Size) -> Any:
     """Each bin with a mirror image counts twice, and the real part of the sum is the signal."""
     lengths = [*(x.real.shape[dim] for dim in dims[:-1]), length]
@@ -144,6 +145,7 @@ def complex_to_real(x: Complex, dims: Sequence[int], normalization: int, length:
     return _normalized(signal.transpose(dims[-1], -1), normalization, lengths)
 
 
+@legalizes(aten.complex.default, kind=RuleKind.LAST, matches=is_join)
 def joined_by_transform(real: Tensor, imag: Tensor) -> Any:
     """Return ``torch.complex(real, imag)`` by the one kernel that makes a complex tensor of a real one.
 
@@ -163,7 +165,7 @@ def _full_window(window: Tensor | None, length: int | None, n_fft: int, dtype: t
     return padded(window, 0, before, n_fft - window.shape[0] - before)
 
 
-@legalizes(aten.stft.default)
+@legalizes(aten.stft.default, matches=of_any_dtype)
 def stft(
     x: Tensor,
     n_fft: int,
@@ -186,7 +188,7 @@ def stft(
     return spectrum if is_complex else torch.view_as_real(spectrum)
 
 
-@legalizes(aten.istft.default)
+@legalizes(aten.istft.default, matches=of_any_dtype)
 def istft(
     x: Tensor,
     n_fft: int,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from exportslim.graph import sizes
 from exportslim.graph.sizes import Shape, Size
-from exportslim.lowering.legalize.rules.registry import legalizes
+from exportslim.lowering.legalize.rules.registry import RuleKind, legalizes, of_any_dtype
 from exportslim.lowering.legalize.rules.tensors import padded, part, selection
 
 aten = torch.ops.aten
@@ -33,29 +33,39 @@ def _pad(x: Tensor, amounts: Sequence[Size], source: Callable[[Tensor, Size], Te
     return x.clone()
 
 
-@legalizes(aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default)
+@legalizes(
+    aten.reflection_pad1d.default,
+    aten.reflection_pad2d.default,
+    aten.reflection_pad3d.default,
+    matches=of_any_dtype,
+)
 def reflection_pad(x: Tensor, amounts: Sequence[Size]) -> Tensor:
     return _pad(x, amounts, lambda place, extent: -(place.abs() - (extent - 1)).abs() + (extent - 1))
 
 
-@legalizes(aten.replication_pad1d.default, aten.replication_pad2d.default, aten.replication_pad3d.default)
+@legalizes(
+    aten.replication_pad1d.default,
+    aten.replication_pad2d.default,
+    aten.replication_pad3d.default,
+    matches=of_any_dtype,
+)
 def replication_pad(x: Tensor, amounts: Sequence[Size]) -> Tensor:
     return _pad(x, amounts, lambda place, extent: place.clamp(0, extent - 1))
 
 
-@legalizes(aten._pad_circular.default)
+@legalizes(aten._pad_circular.default, matches=of_any_dtype)
 def circular_pad(x: Tensor, amounts: Sequence[Size]) -> Any:
     if not all(sizes.at_most(0, amount) for amount in amounts):
         return NotImplemented
     return _pad(x, amounts, lambda place, extent: (place + extent).fmod(extent))
 
 
-@legalizes(aten.pad.default)
+@legalizes(aten.pad.default, matches=of_any_dtype)
 def pad(x: Tensor, amounts: Sequence[Size], mode: str = "constant", value: float | None = None) -> Any:
     return circular_pad(x, amounts) if mode == "circular" else NotImplemented
 
 
-@legalizes(aten.unfold.default, aten.unfold_copy.default, preferred=True)
+@legalizes(aten.unfold.default, aten.unfold_copy.default, kind=RuleKind.PREFERRED)
 def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     if x.dim() == 0:
         return x.reshape(1)[:size]
@@ -114,7 +124,7 @@ def empty(shape: Shape, order: Shape, *, dtype: torch.dtype | None = None, **_: 
     return torch.empty(shape, dtype=dtype)
 
 
-@legalizes(aten.masked_select.default, preferred=True)
+@legalizes(aten.masked_select.default, kind=RuleKind.PREFERRED)
 def masked_select(x: Tensor, mask: Tensor) -> Any:
     return selection(x, mask) if sizes.at_most(x.numel(), 2) else NotImplemented
 

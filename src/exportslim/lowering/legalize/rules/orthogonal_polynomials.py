@@ -9,7 +9,7 @@ from torch import Tensor
 
 from exportslim.graph import sizes
 from exportslim.lowering import private
-from exportslim.lowering.legalize.rules.registry import LOOP_RULES, legalizes
+from exportslim.lowering.legalize.rules.registry import RuleKind, legalizes
 from exportslim.lowering.legalize.rules.tensors import in_common_float
 
 # From the degree k, the argument, and the values of degrees k and k - 1, to that of degree k + 1.
@@ -34,7 +34,7 @@ def _evaluate(first: First, recurrence: Recurrence, is_shifted: bool, x: Any, de
 
 def _register(name: str, first: First, recurrence: Recurrence, is_shifted: bool = False) -> None:
     names = [f"aten::special_{name}{overload}" for overload in ("", ".x_scalar", ".n_scalar")]
-    legalizes(*names, table=LOOP_RULES)(functools.partial(_evaluate, first, recurrence, is_shifted))
+    legalizes(*names, kind=RuleKind.EARLY)(functools.partial(_evaluate, first, recurrence, is_shifted))
 
 
 _CHEBYSHEV: dict[str, First] = {

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from exportslim.graph import sizes
 from exportslim.lowering import private
-from exportslim.lowering.legalize.rules.registry import LOOP_RULES, legalizes
+from exportslim.lowering.legalize.rules.registry import RuleKind, legalizes
 
 aten = torch.ops.aten
 
@@ -102,4 +102,4 @@ _CELLS: dict[Any, Cell] = {
 RECURRENT_LAYERS = frozenset(_CELLS)
 for _operator, _cell in _CELLS.items():
     legalizes(_operator)(functools.partial(_network, _cell, False))
-    legalizes(_operator, table=LOOP_RULES)(functools.partial(_network, _cell, True))
+    legalizes(_operator, kind=RuleKind.EARLY)(functools.partial(_network, _cell, True))

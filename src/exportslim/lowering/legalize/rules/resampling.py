@@ -16,7 +16,7 @@ from torch import Tensor
 from exportslim.graph import sizes
 from exportslim.graph.sizes import Size
 from exportslim.lowering import private
-from exportslim.lowering.legalize.rules.registry import legalizes
+from exportslim.lowering.legalize.rules.registry import RuleKind, legalizes
 from exportslim.lowering.legalize.rules.tensors import along, at_least_single, constant
 
 aten = torch.ops.aten
@@ -105,7 +105,7 @@ def _register(mode: str, *names: str) -> None:
 
     for name in names:
         legalizes(getattr(aten, name).default)(by_size)
-        legalizes(getattr(aten, name).vec, preferred=True)(by_size_or_factor)
+        legalizes(getattr(aten, name).vec, kind=RuleKind.PREFERRED)(by_size_or_factor)
 
 
 def _scaled(extent: Size, factor: float) -> Size:
@@ -147,7 +147,7 @@ def _band(weights: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 
 for _operator in (aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default):
-    legalizes(_operator, preferred=True)(_antialiased(_operator))
+    legalizes(_operator, kind=RuleKind.PREFERRED)(_antialiased(_operator))
 
 
 @legalizes(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)

@@ -1,12 +1,15 @@
 """Cumulative operators as parallel prefix scans: each step doubles the window that an element covers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
-from exportslim.lowering.legalize.rules.registry import legalizes
+from exportslim.graph.editor import Editor
+from exportslim.graph.nodes import attribute_of, source_of
+from exportslim.lowering.legalize.rules.registry import Operands, RuleKind, legalizes
 from exportslim.lowering.legalize.rules.tensors import at_least_single, doublings, positions
 
 aten = torch.ops.aten
@@ -36,6 +39,22 @@ def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
 @legalizes(aten.logcumsumexp.default, aten._logcumsumexp.default)
 def logcumsumexp(x: Tensor, dim: int) -> Any:
     return _scan(at_least_single(x), dim, torch.logaddexp, x.dtype)
+
+
+def _with_body(_: Editor, node: Node) -> Operands:
+    return (attribute_of(source_of(node)).forward, *node.args[1:]), {}
+
+
+@legalizes("associative_scan", kind=RuleKind.EARLY, operands=_with_body)
+def associative_scan(combine: Callable[..., Any], xs: Sequence[Tensor], shared: Sequence[Any]) -> Any:
+    """Scan along the first axis. ``combine`` takes one row of each tensor twice, and then what is shared."""
+    if (distances := doublings(xs[0].shape[0])) is None:
+        return NotImplemented
+    combine_all = torch.vmap(lambda *rows: list(combine(*rows, *shared)))
+    for distance in distances:
+        combined = combine_all(*(_earlier(x, 0, distance) for x in xs), *xs)
+        xs = [torch.where(positions(x, 0) >= distance, new, x) for new, x in zip(combined, xs, strict=True)]
+    return [x.clone() for x in xs]
 
 
 def _running_best(x: Tensor, dim: int, is_as_good: Callable[[Tensor, Tensor], Tensor]) -> Any:

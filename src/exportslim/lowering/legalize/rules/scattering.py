@@ -52,7 +52,9 @@ def _scatter_extreme(
 
 def _scatter_product(x: Tensor, dim: int, index: Tensor, values: Tensor) -> Tensor:
     """Return the product of the values for each place of ``x``, by comparing every index with every place."""
-    is_sent = index.unsqueeze(dim) == along(torch.arange(x.shape[dim]), dim, x.dim() + 1)
+    places = torch.arange(x.shape[dim])
+    index = places.index_select(0, index.flatten()).view(index.shape)  # This fails on an index out of range.
+    is_sent = index.unsqueeze(dim) == along(places, dim, x.dim() + 1)
     product = torch.where(is_sent, values.unsqueeze(dim), torch.ones([], dtype=x.dtype)).prod(dim + 1)
     margins = [
         n for whole, has in zip(x.shape[::-1], product.shape[::-1], strict=True) for n in (0, whole - has)

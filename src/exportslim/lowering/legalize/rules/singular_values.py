@@ -11,7 +11,7 @@ from torch import Tensor
 from exportslim.graph.private import is_composite
 from exportslim.lowering import private
 from exportslim.lowering.legalize.rules.matrices import is_small
-from exportslim.lowering.legalize.rules.registry import LOOP_RULES, legalizes
+from exportslim.lowering.legalize.rules.registry import RuleKind, legalizes
 from exportslim.lowering.legalize.rules.tensors import constant, padded
 
 aten = torch.ops.aten
@@ -46,7 +46,7 @@ def _is_real_and_small(a: Tensor) -> bool:
     return is_small(a) and a.is_floating_point() and a.numel() != 0
 
 
-@legalizes("aten::_linalg_svd", table=LOOP_RULES)
+@legalizes("aten::_linalg_svd", kind=RuleKind.EARLY)
 def singular_values(a: Tensor, *_: Any, **__: Any) -> Any:
     if not _is_real_and_small(a):
         return NotImplemented
@@ -55,7 +55,7 @@ def singular_values(a: Tensor, *_: Any, **__: Any) -> Any:
     return None, (rows * rows).sum(-1).sqrt().topk(wide.shape[-2]).values.to(a.dtype), None
 
 
-@legalizes(aten.linalg_pinv.atol_rtol_tensor, table=LOOP_RULES)
+@legalizes(aten.linalg_pinv.atol_rtol_tensor, kind=RuleKind.EARLY)
 def pseudoinverse(a: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Any:
     if not _is_real_and_small(a):
         return NotImplemented
@@ -79,4 +79,4 @@ for _name in (*_COMPOSITES.split(), "linalg_matrix_rank", "linalg_pinv", "pinver
     _packet = getattr(aten, _name)
     for _operator in (getattr(_packet, overload) for overload in _packet.overloads()):
         if is_composite(_operator):
-            legalizes(_operator, table=LOOP_RULES)(_operator.decompose)
+            legalizes(_operator, kind=RuleKind.EARLY)(_operator.decompose)

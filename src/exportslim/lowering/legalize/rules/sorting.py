@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from exportslim.graph import sizes
-from exportslim.lowering.legalize.rules.registry import legalizes
+from exportslim.lowering.legalize.rules.registry import RuleKind, legalizes
 from exportslim.lowering.legalize.rules.tensors import doublings, part, positions, same_values, selection
 
 aten = torch.ops.aten
@@ -119,7 +119,7 @@ def searchsorted(
     return start.reshape(x.shape).to(torch.int32 if out_int32 else torch.int64)
 
 
-@legalizes(aten.bucketize.Tensor, aten.bucketize.Scalar, preferred=True)
+@legalizes(aten.bucketize.Tensor, aten.bucketize.Scalar, kind=RuleKind.PREFERRED)
 def bucketize(x: Tensor | float, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Any:
     return searchsorted(boundaries, x, out_int32=out_int32, right=right)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from exportslim.lowering import private
-from exportslim.lowering.legalize.rules.registry import Rule, legalizes
+from exportslim.lowering.legalize.rules.registry import legalizes
 from exportslim.lowering.legalize.rules.tensors import as_float, at_least_single, constant, in_common_float
 
 aten = torch.ops.aten
@@ -24,10 +24,10 @@ _LARGEST_LOG = math.log1p(745)  # of 1 - log(p), for the smallest double p
 _EUCLID_STEPS = {torch.int64: 92, torch.int32: 46}  # Fibonacci numbers are the worst case
 
 
-def in_double(*operators: Any) -> Callable[[Rule], Rule]:
+def in_double(*operators: Any) -> Callable[[Function], Function]:
     """Register a function of one tensor, to be evaluated in double."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: Function) -> Function:
         legalizes(*operators)(lambda x: function(x.double()).to(as_float(x).dtype))
         return function
 

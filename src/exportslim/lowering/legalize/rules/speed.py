@@ -1,52 +1,77 @@
 """Calls that have a kernel, but a far faster form on other kernels. ``docs/kernels.md`` has the timings."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from exportslim.graph import sizes
-from exportslim.lowering.legalize.rules.registry import legalizes
+from exportslim.graph.editor import Editor
+from exportslim.graph.nodes import operator_of
+from exportslim.lowering.legalize.rules.registry import RuleKind, legalizes
 from exportslim.lowering.legalize.rules.tensors import along, padded, part, per_axis, spread
 
 aten = torch.ops.aten
 
-_FEWEST_PRODUCTS = 1 << 15  # below this, the convolution's own kernel takes less than the copies
+_FEWEST_PRODUCTS = 1 << 15  # Below this, the convolution's own kernel takes less than the copies.
 _FEWEST_GATHERED = 1 << 10
+_MOST_OFFSETS_PER_ELEMENT = 4  # A longer table may cost more to make than the kernel takes.
 _MOST_SLICES, _MOST_UNFOLDED_BYTES = 64, 64 << 20
 
 
-@legalizes(aten.flip.default, preferred=True)
+@legalizes(aten.flip.default, kind=RuleKind.PREFERRED)
 def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     for dim in dims if x.dim() else ():
         x = x.index_select(dim, torch.arange(x.shape[dim] - 1, -1, -1))
     return x.clone()
 
 
-@legalizes(aten.index.Tensor, preferred=True)
+def _offsets(index: Tensor, extent: sizes.Size, stride: sizes.Size, wraps: bool) -> Tensor:
+    """Return ``index * stride`` by a lookup, which fails on an index that is out of range, as eager does."""
+    table = torch.arange(extent) * stride
+    if wraps:
+        table, index = torch.cat([table, table]), index.long() + extent
+    return table.index_select(0, index.flatten()).view(index.shape)
+
+
+def _is_worth_a_table(extent: sizes.Size, result: sizes.Shape) -> bool:
+    return sizes.hint(extent) <= _MOST_OFFSETS_PER_ELEMENT * sizes.hinted_numel(result)
+
+
+@legalizes(aten.index.Tensor, kind=RuleKind.PREFERRED)
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
     """Merge the indexed axes and their indices, since the kernel is fast for one vector only."""
     given = {dim: each for dim, each in enumerate(indices) if each is not None}
     are_positions = all(each.dtype in (torch.int32, torch.int64) for each in given.values())
     if not are_positions or [each.dim() for each in given.values()] in ([], [1]) or sizes.is_empty(x.shape):
         return NotImplemented
-    dims, place = list(given), None
-    for dim, each in given.items():
-        from_start = each.long() + (each < 0).long() * x.shape[dim]
-        place = from_start if place is None else place * x.shape[dim] + from_start
-    assert place is not None
-    first = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0  # indices that are apart go to the front
+    dims, extents = list(given), [x.shape[dim] for dim in given]
+    if len(dims) == 1:  # No other axis is merged in, so index_select sees every index that is out of range.
+        place = given[dims[0]].long() + (given[dims[0]] < 0).long() * extents[0]
+    elif _is_worth_a_table(sum(extents), aten.index.Tensor(x, indices).shape):
+        steps = [math.prod(extents[at + 1 :]) for at in range(len(dims))]
+        offsets = (_offsets(*each, wraps=True) for each in zip(given.values(), extents, steps, strict=True))
+        place = functools.reduce(torch.add, offsets)
+    else:
+        return NotImplemented
+    first = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0  # Indices that are apart go to the front.
     merged = x.movedim(dims, list(range(first, first + len(dims)))).flatten(first, first + len(dims) - 1)
     taken = merged.index_select(first, place.flatten())
     return taken.reshape([*merged.shape[:first], *place.shape, *merged.shape[first + 1 :]])
 
 
-@legalizes(aten.gather.default, preferred=True)
+@legalizes(aten.gather.default, kind=RuleKind.PREFERRED)
 def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
-    """By positions in the flattened tensor, since the kernel works out every element's coordinates."""
+    """Read by positions in the flattened tensor, since the kernel works out every element's coordinates."""
     if not sizes.is_static(*x.shape, *index.shape) or index.numel() < _FEWEST_GATHERED:
+        return NotImplemented
+    if index.dim() == 1:
+        return x.index_select(0, index)
+    if not _is_worth_a_table(x.shape[dim], index.shape):
         return NotImplemented
     dim, strides = dim % index.dim(), [math.prod(x.shape[axis + 1 :]) for axis in range(index.dim())]
     start = sum(
@@ -54,10 +79,11 @@ def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> 
         for axis, (extent, stride) in enumerate(zip(index.shape, strides, strict=True))
         if axis != dim
     )
-    return x.flatten().index_select(0, (index.long() * strides[dim] + start).flatten()).view(index.shape)
+    place = _offsets(index, x.shape[dim], strides[dim], wraps=False) + start
+    return x.flatten().index_select(0, place.flatten()).view(index.shape)
 
 
-@legalizes(aten.addmm.default, preferred=True)
+@legalizes(aten.addmm.default, kind=RuleKind.PREFERRED)
 def addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
     """Only ``mm`` has an optimized kernel. In half precision the extra rounding would show."""
     if a.dtype not in (torch.float32, torch.float64) or beta == 0:
@@ -85,6 +111,23 @@ def im2col(x: Tensor, *window: Sequence[int]) -> Any:
     return images.flatten(2) if x.dim() == 4 else images.flatten(2)[0]
 
 
+def has_run_time_filter(editor: Editor, node: Node) -> bool:
+    """Whether this is a convolution whose filter depends on an input, so that no delegate can pack it."""
+    waiting: list[Any] = [node.args[1]] if operator_of(node) is aten.convolution.default else []
+    seen = set()
+    while waiting:
+        if (x := waiting.pop()).op == "placeholder" and editor.stored(x) is None:
+            return True
+        waiting += [source for source in x.all_input_nodes if source not in seen]
+        seen.update(x.all_input_nodes)
+    return False
+
+
+@legalizes(
+    aten.convolution.default,
+    kind=RuleKind.PREFERRED,
+    operands=lambda editor, node: (node.args, {}) if has_run_time_filter(editor, node) else None,
+)
 def convolution_as_product(x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Any:
     """Return a convolution as im2col, by one slice for each tap of each axis, and a matrix product."""
     *steps, transposed, extra, groups = window

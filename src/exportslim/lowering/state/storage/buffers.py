@@ -139,6 +139,6 @@ def _read_any_strides(editor: Editor, node: Node) -> None:
         and effects.is_pure(node)
         and not effects.binds_a_symbol(node)
     ):
-        editor.set_value(node, editor.evaluate(node.target, node.args, node.kwargs))
+        editor.refresh(node)
         for user in list(node.users):
             _read_any_strides(editor, user)

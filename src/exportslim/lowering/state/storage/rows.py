@@ -119,7 +119,10 @@ class _InRows:
         offsets = []
         for axis, size in enumerate(extents):
             if axis == args["dim"] % len(self.shape):
-                offsets.append(self._offsets(builder, axis, builder.reshape(index, extents)))
+                # A scatter takes no negative index, and neither does index_select.
+                flat = builder.reshape(index, [sizes.product(extents)])
+                rows = builder.call(aten.index_select.default, self._offsets(builder, axis), 0, flat)
+                offsets.append(builder.reshape(rows, extents))
             else:
                 first = builder.slice(self._offsets(builder, axis), 0, Span(0, size))
                 offsets.append(builder.reshape(first, [size, *[1] * (self.depth - axis - 1)]))
