@@ -43,4 +43,6 @@ class Lowered:
         beside = {Path(path).parent / name: data for name, data in self.data_files.items()}
         with contextlib.ExitStack() as files:
             for name, data in {Path(path): self.buffer, **beside}.items():
-                files.enter_context(atomic_write(name)).write(data)
+                file = files.enter_context(atomic_write(name))
+                file.write(data)
+                file.flush()  # A full disk must show before any file is replaced.

@@ -1,20 +1,26 @@
-"""Computing one span of a tensor, and no more of what it is made from."""
+"""Computing one span of a tensor, and no more of what it is made from.
 
+The pass ``slices`` does that for bounds that are known at export, by the same rules. Here they may be known
+only in the call.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
-from exportslim.analysis.axes import operand_axes
+from exportslim.analysis.axes import operand_ports
+from exportslim.graph import sizes
 from exportslim.graph.builder import Builder
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import arguments, is_tensor, name_of, rank_of, shape_of, source_of
 from exportslim.graph.sizes import Shape, is_static, same_shape
 from exportslim.graph.spans import Span
 from exportslim.lowering.sizes.windows import sliced
-from exportslim.ops import effects
 from exportslim.ops.elementwise import is_pointwise
-from exportslim.ops.families import EXPANDS, is_reshape
+from exportslim.ops.families import SLICES, UPDATES, is_reshape
+from exportslim.ops.sites import Port, Site
 
 
 class SharingBuilder(Builder):
@@ -67,17 +73,24 @@ class SharingBuilder(Builder):
         constant = self.editor.constant(x)
         if constant is not None and is_static(span.start, span.count):
             return self.constant(constant.narrow(axis, span.start, span.count))
-        axes = operand_axes(x, axis)
-        if axes is None or not effects.is_pure(x):
+        found = operand_ports(x, axis)
+        if found is None or not _is_cheaper_in_part(*found):
             return sliced(self, x, axis, span)
-        parts = {operand: self.narrowed(operand, dim, span) for operand, dim in axes.items()}
+        site, axes = found
+        parts = [
+            self.narrowed(port.node, axes[port], span) if port in axes else port.node for port in site.inputs
+        ]
         shape = shape_of(x)
         shape[axis] = span.count
-        if is_reshape(x):
-            return self.reshape(parts[source_of(x)], shape)
-        if name_of(x) in EXPANDS:
-            return self.expand(parts.get(source_of(x), source_of(x)), shape)
-        return with_operands(self, x, parts)
+        return site.rebuild(self, parts, {}, [shape])[0]
+
+
+def _is_cheaper_in_part(site: Site, axes: Mapping[Port, int]) -> bool:
+    """Return False for a product, a reduction, an update of state and a lookup in a larger table."""
+    if site.rule.summed or name_of(site.node) in UPDATES:
+        return False
+    elements = sizes.hinted_numel(shape_of(site.node))
+    return name_of(site.node) in SLICES or all(sizes.hinted_numel(port.shape) <= elements for port in axes)
 
 
 def with_operands(builder: Builder, node: Node, operands: dict[Node, Node]) -> Node:

@@ -6,7 +6,7 @@ import itertools
 from torch.fx import Node
 
 from exportslim.analysis.attention import Attention, Matrices, Step, groups_of
-from exportslim.analysis.axes import operand_axes
+from exportslim.analysis.axes import operand_ports
 from exportslim.graph import sizes
 from exportslim.graph.builder import Builder
 from exportslim.graph.editor import Editor
@@ -30,13 +30,21 @@ class Origin(enum.Enum):
 def origin_of(editor: Editor, rows: Matrices) -> Origin:
     """Return where the rows of the keys or the values come from."""
     x, axis = rows.node, rank_of(rows.node) - (1 if rows.is_transposed else 2)
-    while (axes := operand_axes(x, axis)) or name_of(x) == "slice":
-        x, axis = next(iter(axes.items())) if axes else (source_of(x), axis)
+    while name_of(x) not in UPDATES and (source := _moved_from(x, axis)):
+        x, axis = source
     if name_of(x) in UPDATES or lies_in_state(editor, x):
         return Origin.STATE
     if x.op != "placeholder" or editor.stored(x) is not None:
         return Origin.COMPUTED
     return Origin.STATE if editor.state_name(x) else Origin.INPUT
+
+
+def _moved_from(x: Node, axis: int) -> tuple[Node, int] | None:
+    """Return the first operand that has the axis, unless the call computes a product or a reduction."""
+    if (found := operand_ports(x, axis)) is None:
+        return (source_of(x), axis) if name_of(x) == "slice" else None
+    site, axes = found
+    return None if site.rule.summed else next(((port.node, dim) for port, dim in axes.items()), None)
 
 
 def lies_in_state(editor: Editor, x: Node) -> bool:
