@@ -7,7 +7,10 @@ BIN := $(VENV)/bin
 UV ?= $(BIN)/uv
 INSTALL = $(UV) pip install --python $(BIN)/python $(PINS) --editable
 
-.PHONY: demo test lint bench
+CPUS ?= cortex-a53 cortex-a76 cortex-x2 sme haswell
+PROGRAMS ?= 25
+
+.PHONY: demo test phone lint bench
 
 demo: $(UV) $(BIN)/python
 	$(INSTALL) '.[executorch]'
@@ -16,6 +19,15 @@ demo: $(UV) $(BIN)/python
 test: $(UV) $(BIN)/python
 	$(INSTALL) '.[executorch,test]' --group integration
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# Runs files on emulated processors. tests/phone/setup.sh names the programs that this needs.
+phone: $(UV) $(BIN)/python
+	$(INSTALL) '.[executorch,test]'
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet $(CPUS:%=--cpu %) $(ARGS) \
+		tests/phone tests/backends/xnnpack/test_declarations.py tests/backends/xnnpack/test_processors.py
+	for cpu in $(CPUS); do \
+		OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz --runtime --cpu $$cpu --programs $(PROGRAMS) || exit; \
+	done
 
 lint: $(UV) $(BIN)/python
 	$(INSTALL) '.[lint]'

@@ -31,3 +31,9 @@ def pytest_addoption(parser):
 def cpus(request):
     """The emulated processors that ``--cpu`` names. With none, files run on this machine alone."""
     return request.config.getoption("--cpu")
+
+
+@pytest.fixture
+def emulated(cpus):
+    """The same processors, for a test that has nothing to check without one."""
+    return cpus or pytest.skip("needs --cpu")

@@ -63,9 +63,9 @@ def test_a_convolution_that_cannot_take_it_gets_one_permute(options):
     assert (rewrite.count("permute"), rewrite.count("slice", "cat")) == (1, 0)
 
 
-def test_a_convolution_is_not_made_depthwise():
+def test_a_convolution_of_one_channel_takes_it_in_too():
     rewrite = optimized(before_a_convolution(focus, 4, 1, 3), randn(1, 1, 8, 8))
-    assert rewrite.calls("conv2d")[0].args[1].meta["val"].shape[1] == 4
+    assert rewrite.calls("conv2d")[0].args[1].meta["val"].shape == (1, 1, 6, 6)
 
 
 def test_the_target_bounds_the_stride_and_the_rank():

@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from exportslim.runtime import LoadedMethod
 from tests.phone.values import encoded_call, read_values, read_word
 
 # The Arm processors, each with QEMU's model and the part number by which XNNPACK chooses its kernels.
@@ -39,6 +40,14 @@ def load(pte, cpu="cortex-a76", shares_arenas=False, from_memory=False):
     ``cpu`` is in ``CPUS`` or ``X86_CPUS``. The file is mapped, unless ``from_memory`` asks for one buffer.
     """
     return Program(pte, cpu, [str(int(shares_arenas)), str(int(from_memory))])
+
+
+def outputs_on(cpus, pte, inputs):
+    """Return the outputs of one call by processor. With no processors, the call runs in this process."""
+    if not cpus:
+        return {"host": LoadedMethod(pte)(*inputs)}
+    with contextlib.ExitStack() as programs:
+        return {cpu: programs.enter_context(load(pte, cpu))(inputs) for cpu in cpus}
 
 
 @functools.cache
@@ -91,7 +100,7 @@ class Program(contextlib.ExitStack):
 
 
 def _on_arm(cache, root, cpu):
-    """Return the emulator's command. It looks for each absolute path in ``root`` first, and finds one core."""
+    """Return the emulator's command. It looks for each absolute path in ``root``, and finds one core."""
     model, part = CPUS[cpu]
     identity = {"implementer": "0x41", "architecture": 8, "variant": "0x0", "part": hex(part), "revision": 0}
     lines = ["processor\t: 0", *(f"CPU {name}\t: {value}" for name, value in identity.items())]

@@ -8,16 +8,10 @@ from tests import phone
 from tests.kit import export, randn
 
 
-@pytest.fixture(autouse=True)
-def _needs_a_processor(cpus):
-    if not cpus:
-        pytest.skip("needs --cpu")
-
-
-def test_values_come_back_as_they_went_and_counts_repeat(cpus):
+def test_values_come_back_as_they_went_and_counts_repeat(emulated):
     inputs = randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last), torch.arange(3)
     pte = exportslim.lower(export(lambda x, n: (x * 2, n > 0), *inputs)).buffer
-    for cpu in cpus:
+    for cpu in emulated:
         with phone.load(pte, cpu) as program:
             first, second, third = (program.call("forward", *inputs) for _ in range(3))
         torch.testing.assert_close(first.outputs, [inputs[0] * 2, inputs[1] > 0], check_stride=True)
@@ -25,9 +19,9 @@ def test_values_come_back_as_they_went_and_counts_repeat(cpus):
         assert bool(second.instructions) == (cpu in phone.CPUS)
 
 
-def test_a_failure_of_the_runtime_is_raised_with_its_log(cpus):
+def test_a_failure_of_the_runtime_is_raised_with_its_log(emulated):
     with (
-        phone.load(b"no program" * 10, cpus[0]) as program,
+        phone.load(b"no program" * 10, emulated[0]) as program,
         pytest.raises(RuntimeError, match="loading failed"),
     ):
         program(())

@@ -141,8 +141,6 @@ def _obstacle(context: Context, convolution: Node, stacking: _Stacking) -> str |
         return "it is transposed, unbatched or padded by name"
     if args["groups"] != 1 or set(per_axis(args["dilation"], rank)) != {1}:
         return "it is grouped or dilated"
-    if sizes.is_one(shape_of(stacking.source)[1]) and sizes.is_one(shape_of(convolution)[1]):
-        return "it would become depthwise, and such kernels can spread a NaN"
     if context.editor.constant(args["weight"]) is None or not context.has_room_to_change(args["weight"]):
         return "its weight cannot be rewritten"
     if max(_scaled(args["stride"], stacking.steps)) > context.target.max_stride:

@@ -1,22 +1,18 @@
 """Rewrites that leave the float results as they are, and give the graph the form that gets quantized."""
 
 import torch
-from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import Node
 
+from exportslim.driver.batch_norms import BATCH_NORMS, folded_layer
 from exportslim.graph.builder import Builder
 from exportslim.graph.editor import Editor
-from exportslim.graph.nodes import arguments, name_of, rank_of, results_of, source_of
+from exportslim.graph.nodes import name_of, results_of, source_of
 from exportslim.lowering.kernels import Kernels
 from exportslim.lowering.legalize.decomposition import has_early_rule, with_wrappers_inlined
 from exportslim.lowering.legalize.legality import Legality
 from exportslim.lowering.legalize.legalizer import apply_rules, legalize
 from exportslim.lowering.legalize.rules.registry import RuleKind
 from exportslim.lowering.prepare.subclasses import with_subclasses_unwrapped
-from exportslim.quantization.layers import Site, site_of
-
-_BATCH_NORMS = frozenset({"batch_norm", "native_batch_norm", "_native_batch_norm_legit_no_training"})
 
 
 def with_layers_exposed(program: ExportedProgram, opens_recurrent: bool) -> ExportedProgram:
@@ -48,33 +44,11 @@ def _drop_pooling_indices(editor: Editor) -> None:
 
 
 def _fold_batch_norms(editor: Editor) -> None:
-    """Into the layer before each, so that the weights which get rounded are final."""
-    for norm in [node for node in editor.nodes() if name_of(node) in _BATCH_NORMS]:
-        site, affine, results = site_of(editor, source_of(norm)), _affine(editor, norm), results_of(norm)
-        if not isinstance(site, Site) or affine is None or set(results) != {0} or len(site.node.users) > 1:
-            continue
-        if site.is_convolution or (name_of(site.node) == "linear" and rank_of(site.node) == 2):
-            editor.replace(results[0], _scaled_and_shifted(editor, site, *affine))
-            for node in dict.fromkeys([results[0], norm, site.node]):
+    """Fold each into the layer before it, so that the weights which get rounded are final."""
+    for norm in [node for node in editor.nodes() if name_of(node) in BATCH_NORMS]:
+        layer = source_of(norm)
+        if folded := folded_layer(Builder(editor, layer), norm):
+            result = results_of(norm)[0]
+            editor.replace(result, folded)
+            for node in dict.fromkeys([result, norm, layer]):
                 editor.erase(node)
-
-
-def _affine(editor: Editor, norm: Node) -> tuple[Tensor, Tensor] | None:
-    """Return the factor and the offset of each channel, if they are constants."""
-    args = arguments(norm)
-    given = [args[name] for name in ("running_mean", "running_var", "weight", "bias")]
-    mean, variance, weight, bias = values = [editor.constant(node) for node in given]
-    is_constant = all(node is None or value is not None for node, value in zip(given, values, strict=True))
-    if args.get("training") or not is_constant or mean is None or variance is None:
-        return None
-    factor = torch.rsqrt(variance + args["eps"]) * (1 if weight is None else weight.detach())
-    return factor, (0 if bias is None else bias.detach()) - mean * factor
-
-
-def _scaled_and_shifted(editor: Editor, site: Site, factor: Tensor, offset: Tensor) -> Node:
-    build, like = Builder(editor, site.node), site.weight_node
-    weight = site.weight * factor.view(-1, *[1] * (site.weight.dim() - 1))
-    bias = offset if site.bias is None else site.bias * factor + offset
-    return build.rebuild(
-        site.node, {"weight": build.constant(weight, like), "bias": build.constant(bias, like)}
-    )

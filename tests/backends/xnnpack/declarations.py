@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import exportslim
-from exportslim.runtime import LoadedMethod
 from tests.kit import Model, export, randn
 
 INF, NAN = math.inf, math.nan
 SPECIAL = torch.tensor(
     [NAN, INF, -INF, 0.0, -0.0, 1e-30, -1e-30, 3.4e38, -3.4e38, 1.0, -1.0, 0.5, 88.0, -104.0, 1e5, 3.0]
 )
+HALF_SPECIAL = torch.tensor([NAN, INF, -INF, 0, -0.0, 1e-3, -1e-3, 6e4, -6e4, 1, -1, 0.5, 11, -17, 3e4, 3])
 
 
 @dataclass
@@ -35,8 +35,8 @@ def holding(function, **parts):
     return Model(function, **{name: randn(*x) if isinstance(x, tuple) else x for name, x in parts.items()})
 
 
-def run_together(calls, dtype=torch.float32):
-    """Lower the calls as one program. Returns what eager gives, what the runtime gives, and the result."""
+def lowered_together(calls, dtype=torch.float32, target="xnnpack"):
+    """Lower the calls as one program. Returns its flat inputs, what eager gives for them, and the result."""
     calls = copy.deepcopy(calls)
     layers = {f"call{i}": c.function for i, c in enumerate(calls) if isinstance(c.function, nn.Module)}
 
@@ -48,8 +48,7 @@ def run_together(calls, dtype=torch.float32):
 
     model = Model(body, **layers).to(dtype)
     inputs = [x.to(dtype) if x.dtype == torch.float32 else x for c in calls for x in c.inputs]
-    lowered = exportslim.lower(export(model, *inputs))
-    return model(*inputs), LoadedMethod(lowered.buffer)(*inputs), lowered
+    return inputs, model(*inputs), exportslim.lower(export(model, *inputs), target)
 
 
 UNARY = {
@@ -96,28 +95,73 @@ BINARY = {
 }
 
 
-def special_values():
-    pairs = SPECIAL.expand(16, -1).contiguous(), SPECIAL[:, None].expand(-1, 16).contiguous()
-    found = {name: call(function, SPECIAL.repeat(3)) for name, function in UNARY.items()}
-    # Eager overflows on the way to these. XNNPACK's sine and cosine are documented to stop at 1e7.
-    tame = SPECIAL[SPECIAL.abs() != 3.4e38].repeat(3)
+def special_values(dtype):
+    """Calls on NaN, infinities and extremes. Products are left out, since some processors drop NaN there."""
+    special = SPECIAL if dtype == torch.float32 else HALF_SPECIAL
+    pairs = special.expand(16, -1).contiguous(), special[:, None].expand(-1, 16).contiguous()
+    found = {name: call(function, special.repeat(3)) for name, function in UNARY.items()}
+    # Eager overflows on the way to some of these. XNNPACK's sine and cosine are documented to stop at 1e7.
+    tame = special[special.abs() != 3.4e38].repeat(3)
     found |= {name: call(UNARY[name], tame) for name in ("sin", "cos", "hardswish")}
     found["gelu"] = call(F.gelu, tame[tame != INF])
     found |= {name: call(function, *pairs) for name, function in BINARY.items()}
-    found["prelu"] = call(nn.PReLU(), SPECIAL.repeat(3))
+    found["prelu"] = call(nn.PReLU(), special.repeat(3))
     rows = torch.stack(
-        [SPECIAL[:4], SPECIAL[1:5], SPECIAL[2:6], SPECIAL[7:11], torch.full([4], -INF), randn(4)]
+        [special[:4], special[1:5], special[2:6], special[8:12], torch.full([4], -INF), randn(4)]
     )
-    found |= {name: call(lambda x, f=name: getattr(x, f)(-1), rows) for name in ("softmax", "mean")}
-    found["linear"] = call(nn.Sequential(nn.Linear(4, 3), nn.ReLU()), rows[[0, 2, 5]])
+    found |= {name: call(lambda x, f=name: getattr(x, f)(-1), rows) for name in ("softmax", "mean", "sum")}
+    rows = rows[[0, 1, 4, 5]]
+    found["variance"] = call(lambda x: x.var(-1), rows)
+    found["layer_norm"], found["rms_norm"] = call(nn.LayerNorm(4), rows), call(nn.RMSNorm(4, 1e-5), rows)
+    found["centred"] = call(lambda x: x - x.mean(-1, keepdim=True), rows)
+    if dtype == torch.float32:
+        found["big_angle"] = call(torch.sin, torch.tensor([100.0, 1e3, 1e4, 3e4, 1e6, 1e7]))
+        found["huge_sigmoid"] = call(torch.sigmoid, torch.tensor([1e27, -1e27, 1e33, -1e33]).repeat(20))
+    else:
+        # In float16 alone, eager's powers of minus infinity and of -0.0 differ from its roots.
+        found |= {
+            name: call(UNARY[name], tame[(tame != -INF) & (tame != 0)]) for name in ("pow_0.5", "pow_-0.5")
+        }
+        found["vocabulary"] = call(lambda x: x.softmax(-1).sum(-1), (2, 16000))
+        found["small_divisor"] = call(torch.div, torch.tensor([0, 1e-3, -1e-2]), torch.full([3], 1e-5))
+        found["small_ceil"] = call(torch.ceil, torch.full([300], 1e-5))
+    return found | _special_poolings()
+
+
+def _special_poolings():
+    image = randn(1, 2, 8, 8)
+    image[0, 0, 2, 3], image[0, 1, 1, 1], image[0, 1, 6, 6] = NAN, INF, -INF
+    layers = {
+        "max_pool": nn.MaxPool2d(2),
+        "narrow_max_pool": nn.MaxPool2d((3, 2), 1),
+        "wide_max_pool": nn.MaxPool2d((9, 3), 2, (4, 1), ceil_mode=True),
+        "avg_pool": nn.AvgPool2d(2),
+        "narrow_avg_pool": nn.AvgPool2d((3, 2), 1, 1),
+        "avg_of_the_data": nn.AvgPool2d(3, 2, 1, count_include_pad=False),
+    }
+    return {name: call(layer, image) for name, layer in layers.items()}
+
+
+def special_products():
+    rows = torch.stack([SPECIAL[:4], SPECIAL[2:6], randn(4)])
     image = torch.where(torch.eye(6) > 0, SPECIAL[:6], randn(1, 2, 6, 6))
-    found["max_pool"] = call(lambda x: F.max_pool2d(x, 2), image)
-    found["avg_pool"] = call(lambda x: F.avg_pool2d(x, 2), image)
-    found["wide_max_pool"] = call(lambda x: F.max_pool2d(x, (9, 3), 2, (4, 1), ceil_mode=True), image)
-    found["avg_of_the_data"] = call(lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), image)
-    found["conv"] = call(nn.Conv2d(2, 3, 2), image)
-    found["big_angle"] = call(torch.sin, torch.tensor([100.0, 1e3, 1e4, 3e4, 1e6, 1e7]))
-    return found
+    return {
+        "linear": call(nn.Sequential(nn.Linear(4, 3), nn.ReLU()), rows),
+        "conv": call(nn.Conv2d(2, 3, 2), image),
+        "one_channel": call(nn.Conv2d(1, 1, 4), image[:, :1].clone()),
+    }
+
+
+def portable_poolings():
+    image = randn(1, 2, 7, 8)
+    image[0, 0, 3, 3], image[0, 1, :3] = NAN, -INF
+    layers = {
+        "skipping": nn.MaxPool2d(2, 3),
+        "dilated": nn.MaxPool2d((2, 3), 1, 1, (2, 3), ceil_mode=True),
+        "in_the_padding": nn.MaxPool2d(2, 1, 1, (8, 1)),
+        "indices": lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True)[1],
+    }
+    return {name: call(layer, image) for name, layer in layers.items()}
 
 
 def elementwise():
@@ -217,6 +261,7 @@ def windows():
         "padded_pointwise": nn.Conv2d(4, 6, 1, 2, 1),
         "grouped": nn.Conv2d(4, 6, 3, groups=2),
         "depthwise": nn.Conv2d(4, 4, 3, 2, 1, groups=4),
+        "to_one_channel": nn.Sequential(nn.Conv2d(4, 1, 1), nn.Conv2d(1, 1, 4)),
         "multiplied": nn.Conv2d(4, 12, 3, groups=4),
         "large_depthwise": nn.Conv2d(4, 4, 7, padding=3, groups=4),
         "transposed": nn.ConvTranspose2d(4, 6, 3, 2, 1, 1),

@@ -44,7 +44,7 @@ def network():
     def body(m, x):
         y = m.norm(m.stem(x)).relu()
         y = y + m.mix(F.layer_norm(y.permute(0, 2, 3, 1), [8])).permute(0, 3, 1, 2)
-        return m.last(torch.cat([y, y.sigmoid()], 1))
+        return m.last(torch.cat([y, y.tanh()], 1))
 
     layers = {"stem": nn.Conv2d(3, 8, 3), "mix": nn.Linear(8, 8), "last": nn.Conv2d(16, 4, 3, 2)}
     return Model(body, norm=nn.BatchNorm2d(8), **layers)

@@ -109,13 +109,14 @@ def convolution(w, x=None, width=None):
 def pooling(w, x=None):
     x = x or image(w)
     rank, kernel = x.rank - 2, w.pick([2, 3, 1])
-    require(0 < rank < 3 and x.is_finite)  # as for a depthwise convolution
+    require(0 < rank < 3)
     window = f"{x}, {kernel}, {w.pick([None, 1, 2])}, {w.number(0, kernel // 2)}, ceil_mode={w.chance(5)}"
     ways = [f"max_pool{rank}d({window})", f"avg_pool{rank}d({window}, count_include_pad={w.chance(2)})"]
     ways += [f"adaptive_avg_pool{rank}d({x}, {w.pick([1, 2, x.shape[2:]])})"]
     ways += [f"interpolate({x}, scale_factor={w.pick([2, 1])}, mode='nearest')"]
     ways += [f"interpolate({x}, {w.pick([4, x.shape[2:]])}, mode='{'bi' * (rank - 1)}linear')"]
     way = w.pick([*ways[:2], *ways, f"pixel_shuffle({x}, 2)"])
+    require(x.is_finite or "linear" not in way)  # infinity may become NaN there, as the manual says
     return w.let(f"F.{way}", rounds="avg" in way or "linear" in way)
 
 

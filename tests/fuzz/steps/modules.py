@@ -54,7 +54,7 @@ def convolution_block(w):
     norms = [f"BatchNorm{rank}d({filters}, 0.1)"] * 3 + [f"GroupNorm({groups}, {filters}, 0.1)"]
     if normalizes := w.chance(2):
         layers.append(w.pick(norms))
-    if w.chance(3) and x.is_finite:
+    if w.chance(3):
         layers.append(w.pick([f"PReLU({filters})", f"MaxPool{rank}d(2)", "Upsample(scale_factor=2)"]))
     suffix = ".to(memory_format=torch.channels_last)" if rank == 2 and w.chance(4) else ""
     _call(w, x, layers, suffix, rounds=normalizes)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from torch.fx import Node
 
@@ -9,20 +10,33 @@ from exportslim.backends.delegate import Compiled
 from exportslim.backends.target import Pass
 from exportslim.backends.xnnpack import nhwc
 from exportslim.backends.xnnpack.cost import BOUNDARY_COST, is_declared, saving_of
+from exportslim.backends.xnnpack.empty_batches import refusing_empty_batches
 from exportslim.backends.xnnpack.joining import in_dim_order, joined
 from exportslim.backends.xnnpack.operators import Fragment, select
 from exportslim.backends.xnnpack.peephole import simplified
-from exportslim.backends.xnnpack.rewrites import convolutions, decompositions, movement, precision, upsampling
+from exportslim.backends.xnnpack.processors import Processors
+from exportslim.backends.xnnpack.rewrites import (
+    arithmetic,
+    convolutions,
+    movement,
+    norms,
+    precision,
+    upsampling,
+)
 from exportslim.backends.xnnpack.subgraph import Subgraph
 from exportslim.driver.context import Context
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import name_of, rank_of, source_of
 from exportslim.ops.families import PERMUTES, RESHAPES
 
-_MOVEMENT = RESHAPES | PERMUTES  # Decomposing these gains nothing, whoever runs them.
+# Decomposing movement gains nothing, and the casts around a float16 batch norm would keep it from folding.
+_KEPT = RESHAPES | PERMUTES | {norms.BATCH_NORM}
 
 
+@dataclass(frozen=True)
 class XnnpackDelegate:
+    processors: Processors
+
     backend_id = "XnnpackBackend"
     stock_target = "xnnpack-stock"
     call_cost = BOUNDARY_COST
@@ -30,33 +44,35 @@ class XnnpackDelegate:
 
     prepare = staticmethod(nhwc.expose_boundary_formats)
     is_pinned = staticmethod(nhwc.is_at_boundary)
-    saving = staticmethod(saving_of)
     join = staticmethod(joined)
 
     @property
     def passes(self) -> Mapping[str, Pass]:
         return {
-            "norms": decompositions.decompose_norms,
+            "norms": norms.decompose_norms,
             "convolutions": _rewrite_convolutions,
-            "arithmetic": precision.promote_operands,
+            "arithmetic": _rewrite_arithmetic,
             "movement": movement.gather_by_slices,
-            "channels_last": lambda context: nhwc.to_channels_last(context, self._lacking),
+            "channels_last": lambda context: nhwc.to_channels_last(context, self.select),
         }
 
     def keeps(self, node: Node) -> bool:
         if name_of(node) in nhwc.WINDOWS:
             return rank_of(source_of(node)) <= 4  # A volume is legalized into images.
-        return name_of(node) in _MOVEMENT or is_declared(node)
+        return name_of(node) in _KEPT or is_declared(node)
 
     def select(self, node: Node, editor: Editor) -> Fragment | str:
-        return select(node, editor, self._lacking)
+        return select(node, editor, self._lacking, self.processors)
+
+    def saving(self, node: Node) -> float:
+        return saving_of(self.processors.rates, node)
 
     def compile(
         self, graph: Subgraph, input_orders: Sequence[Sequence[int]], output_orders: Sequence[Sequence[int]]
     ) -> Compiled:
         from exportslim.backends.xnnpack.serialization import serialized
 
-        subgraph = simplified(in_dim_order(graph, input_orders, output_orders))
+        subgraph = refusing_empty_batches(simplified(in_dim_order(graph, input_orders, output_orders)))
         return Compiled(*serialized(subgraph), subgraph.peak_bytes)
 
     @functools.cached_property
@@ -64,6 +80,11 @@ class XnnpackDelegate:
         from exportslim.backends.xnnpack.serialization import lacking_kinds
 
         return lacking_kinds()
+
+
+def _rewrite_arithmetic(context: Context) -> None:
+    arithmetic.split_factors(context)
+    precision.promote_operands(context)
 
 
 def _rewrite_convolutions(context: Context) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from exportslim.backends.xnnpack.processors import ANY, Processors
 from exportslim.backends.xnnpack.subgraph import MAX_RANK, UNBOUNDED, Affine, Operation, Quantization, Value
 from exportslim.graph import sizes
 from exportslim.graph.editor import Editor
@@ -50,10 +51,11 @@ class Emitter:
     Args:
         editor: Knows the weights. Without one, as for costs, whatever could be a weight is taken for one.
         lacking: Kinds of operation that the installed runtime does not have.
+        processors: Those that the file must be right on.
     """
 
-    def __init__(self, editor: Editor | None, lacking: Collection[str] = ()):
-        self.editor, self.lacking = editor, lacking
+    def __init__(self, editor: Editor | None, lacking: Collection[str] = (), processors: Processors = ANY):
+        self.editor, self.lacking, self.processors = editor, lacking, processors
         self.operations: list[Operation] = []
         self.reads: dict[Node, Value] = {}
         self.literals: dict[Value, torch.Tensor] = {}
@@ -140,6 +142,16 @@ class Emitter:
             return x
         return self.append("Convert", [x], Value(x.shape, dtype, quantization))
 
+    def in_float32(self, x: Value, compute: Callable[[Value], Value]) -> Value:
+        """Return ``compute(x)``, which runs in float32 if ``x`` is in float16."""
+        if x.dtype != torch.float16:
+            return compute(x)
+        return self.convert(compute(self.convert(x, torch.float32)), x.dtype)
+
+    def keeping_nan(self, x: Value, compute: Callable[[Value], Value]) -> Value:
+        """Return ``compute(x)``, for kernels that clamp. Only their float32 forms keep NaN everywhere."""
+        return self.in_float32(x, compute) if self.processors.comparisons_drop_nan else compute(x)
+
     def reshape(self, x: Value, shape: Shape) -> Value:
         if sizes.same_shape(x.shape, shape):
             return x
@@ -169,7 +181,12 @@ class Emitter:
             require(value == 0, "only zero is exact at every scale")
         shape = [size + more + rest for size, more, rest in zip(x.shape, before, after, strict=True)]
         amounts = {"pre_paddings": list(before), "post_paddings": list(after)}
-        return self.emit("StaticConstantPad", [x], shape, padding_value=float(value), **amounts)
+
+        def padded(x: Value) -> Value:
+            return self.emit("StaticConstantPad", [x], shape, padding_value=float(value), **amounts)
+
+        # A processor without float16 arithmetic pads float16 with zero, whatever the value.
+        return self.in_float32(x, padded) if value else padded(x)
 
 
 def can_reshape(shape: Shape) -> bool:

@@ -6,16 +6,16 @@ With the permutes in the graph, the pass ``layout`` chooses for all of it at onc
 other and against the model's own.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from exportslim.backends.delegate import note_refusal
-from exportslim.backends.xnnpack.operators import select
 from exportslim.backends.xnnpack.operators.filters import unquantized
 from exportslim.backends.xnnpack.operators.quantized import DEQUANTIZE, QUANTIZE
+from exportslim.backends.xnnpack.rewrites.convolutions import on_a_column
 from exportslim.driver.context import Context
 from exportslim.graph import private, sizes, strides
 from exportslim.graph.builder import Builder
@@ -31,10 +31,11 @@ from exportslim.graph.nodes import (
     value_of,
 )
 from exportslim.ops.rule import AxisRule, rule_for
-from exportslim.ops.windows import per_axis
 from exportslim.ops.work import count_as
 
 aten = torch.ops.aten
+
+Select = Callable[[Node, Editor], object]  # It returns a reason where the delegate refuses the call.
 
 TO_NHWC, TO_NCHW = [0, 2, 3, 1], [0, 3, 1, 2]
 _AT_BOUNDARY = "exportslim_nhwc_boundary"
@@ -73,14 +74,14 @@ _OPERATORS["_adaptive_avg_pool2d"] = _OPERATORS["avg_pool2d"]
 WINDOWS = frozenset(_OPERATORS)
 
 
-def to_channels_last(context: Context, lacking: Collection[str] = ()) -> None:
+def to_channels_last(context: Context, select: Select) -> None:
     for node in context.candidates(lambda node: name_of(node) in WINDOWS):
-        if refusal := _convert(context, node, lacking):
+        if refusal := _convert(context, node, select):
             context.journal.skipped(node, refusal)
             note_refusal(node, refusal)
 
 
-def _convert(context: Context, node: Node, lacking: Collection[str]) -> str | None:
+def _convert(context: Context, node: Node, select: Select) -> str | None:
     """Returns why XNNPACK cannot take the call, if it cannot."""
     results, x = results_of(node), source_of(node)
     if set(results) != {0}:
@@ -96,11 +97,10 @@ def _convert(context: Context, node: Node, lacking: Collection[str]) -> str | No
     def enter(planes: Node) -> Node:
         moved = builder.permute(planes, order)
         *outer, channels = shape_of(moved)
-        # A line is a column: on a single row, XNNPACK does not block a large filter for the cache.
         return builder.reshape(moved, [*outer, 1, channels] if is_line else [1, *outer, channels][-4:])
 
     result = builder.call(_OPERATORS[name_of(node)], _through_conversions(builder, x, enter), *rest)
-    if isinstance(refusal := select(result, context.editor, lacking), str):
+    if isinstance(refusal := select(result, context.editor), str):
         context.discard(builder.created)
         return refusal
     last = results[0]
@@ -124,9 +124,7 @@ def _planar_arguments(builder: Builder, node: Node) -> list[Any] | None:
         corners = [args["align_corners"]] if "align_corners" in args else []
         return [args["output_size"], *corners, None] if scales == [None, None] else None
     if name == "convolution" and len(shape) == 3:
-        args["weight"] = builder.reshape(args["weight"], [*shape_of(args["weight"]), 1])
-        neutral = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
-        args |= {name: [*per_axis(args[name], 1), amount] for name, amount in neutral.items()}
+        args |= on_a_column(builder, node)
     return list(args.values())[1:]
 
 

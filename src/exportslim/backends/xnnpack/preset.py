@@ -1,12 +1,15 @@
 """The targets for XNNPACK: by the delegate that we write, and by ExecuTorch's partitioner."""
 
 import functools
+import platform
+from collections.abc import Callable
 
 from exportslim.backends.target import Pass, Target, is_from
 from exportslim.backends.xnnpack import rewrites, stock
 from exportslim.backends.xnnpack.cost import xnnpack_cost
 from exportslim.backends.xnnpack.delegate import XnnpackDelegate
-from exportslim.backends.xnnpack.quantization import QUANTIZATION
+from exportslim.backends.xnnpack.processors import ANY, ARM64, Processors
+from exportslim.backends.xnnpack.quantization import quantization_at
 from exportslim.backends.xnnpack.rewrites.precision import widen_attention
 from exportslim.backends.xnnpack.rewrites.softmax import shield_softmaxes
 from exportslim.backends.xnnpack.rewrites.stock_faults import avoid_stock_faults
@@ -21,18 +24,33 @@ _FOR_THE_PARTITIONER: dict[str, Pass] = {
 }
 REWRITES: dict[str, Pass] = {**_FOR_THE_PARTITIONER, "precision": widen_attention}
 
-_xnnpack = functools.partial(
-    Target, max_rank=MAX_RANK, takes_control_flow=False, pools_may_skip=False, quantization=QUANTIZATION
-)
+_xnnpack = functools.partial(Target, max_rank=MAX_RANK, takes_control_flow=False, pools_may_skip=False)
 
-OWN = _xnnpack(
-    "xnnpack",
-    xnnpack_cost,
-    extra_passes=frozenset({"unrolling", "attention", "precision"}),
-    # A user may take what ``optimize`` returns to ExecuTorch's partitioner, and it must be right there too.
-    final_passes={"stock_faults": avoid_stock_faults, "softmax": shield_softmaxes},
-    delegate=XnnpackDelegate(),
-)
+
+def _own(name: str, processors: Processors, unchecked: Callable[[], str | None] | None = None) -> Target:
+    return _xnnpack(
+        name,
+        functools.partial(xnnpack_cost, processors.rates),
+        extra_passes=frozenset({"unrolling", "attention", "precision"}),
+        # A user may take what ``optimize`` returns to ExecuTorch's partitioner, and it must be right there.
+        final_passes={"stock_faults": avoid_stock_faults, "softmax": shield_softmaxes},
+        delegate=XnnpackDelegate(processors),
+        quantization=quantization_at(processors.rates),
+        unchecked_on_host=unchecked,
+    )
+
+
+def _unchecked_off_arm() -> str | None:
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return None
+    return (
+        "The file is for Arm64, and this machine runs other kernels, which may lose NaN and fail on huge "
+        "numbers. Arm's own kernels were not run."
+    )
+
+
+OWN = _own("xnnpack", ANY)
+OWN_FOR_ARM64 = _own("xnnpack-arm64", ARM64, _unchecked_off_arm)
 
 STOCK = _xnnpack(
     "xnnpack-stock",
@@ -40,10 +58,11 @@ STOCK = _xnnpack(
     extra_passes=frozenset({"unrolling", "attention", *_FOR_THE_PARTITIONER}),
     moves_quantized=False,
     final_passes={"stock_faults": avoid_stock_faults},
+    quantization=quantization_at(ANY.rates),
     partitioners=stock.partitioners,
     owns=functools.partial(is_from, "executorch.backends.xnnpack"),
     before_partitioning=(stock.with_softmaxes_shielded,),
     after_partitioning=(stock.leave_out_boundary_views,),
 )
 
-XNNPACK_PRESETS = {target.name: target for target in (OWN, STOCK)}
+XNNPACK_PRESETS = {target.name: target for target in (OWN, OWN_FOR_ARM64, STOCK)}

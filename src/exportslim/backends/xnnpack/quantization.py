@@ -1,33 +1,35 @@
-"""XNNPACK's quantized kernels. Costs are rough nanoseconds on one core with int8 dot products."""
+"""XNNPACK's quantized kernels, and what they cost."""
+
+import functools
 
 from exportslim.backends.quantization import Precision, Quantization
+from exportslim.backends.timing import Rates
 from exportslim.graph.nodes import arguments
 from exportslim.ops.work import Kind, Work
 
-_PER_OPERATION = {
-    Precision.FLOAT: 0.008,
-    Precision.WEIGHT_INT8: 0.0085,
-    Precision.DYNAMIC_INT8: 0.0021,
-    Precision.STATIC_INT8: 0.002,
-    Precision.INT4: 0.004,
-}
 _BYTES_PER_WEIGHT = {Precision.FLOAT: 4, Precision.INT4: 0.5625}
-_PER_WEIGHT_BYTE = 0.025
-_PER_FLOAT_BYTE = 0.025
-_PER_DEPTHWISE_OPERATION = 0.03  # bound by loads, in any precision
+_INTEGER_OPERATORS = frozenset(
+    {"add", "sub", "mul", "cat", "mean", "max_pool2d", "adaptive_avg_pool2d"}
+    | {"hardswish", "leaky_relu", "sigmoid"}
+    | {"view", "reshape", "flatten", "permute", "transpose", "slice"}
+)
 
 
-def _cost(work: Work, precision: Precision, weights: int) -> float | None:
+def quantization_at(rates: Rates) -> Quantization:
+    return Quantization(functools.partial(_cost, rates), _INTEGER_OPERATORS)
+
+
+def _cost(rates: Rates, work: Work, precision: Precision, weights: int) -> float | None:
     is_convolution = work.taps > 0
     if is_convolution and precision is not Precision.FLOAT and not _has_convolution(work, precision):
         return None
-    written = 0 if work.kind is Kind.VIEW else work.bytes * _PER_FLOAT_BYTE
+    written = 0 if work.kind is Kind.VIEW else work.bytes * rates.byte
     if precision is Precision.STATIC_INT8:
         written /= 4
     if work.kind is not Kind.CONTRACTION:
         return 2 * written
-    rate = _PER_DEPTHWISE_OPERATION if work.is_depthwise else _PER_OPERATION[precision]
-    read = weights * _BYTES_PER_WEIGHT.get(precision, 1) * _PER_WEIGHT_BYTE
+    rate = rates.depthwise if work.is_depthwise else rates.product[precision]
+    read = weights * _BYTES_PER_WEIGHT.get(precision, 1) * rates.byte
     return work.arithmetic * rate + read + written
 
 
@@ -35,13 +37,3 @@ def _has_convolution(work: Work, precision: Precision) -> bool:
     if precision is Precision.DYNAMIC_INT8:
         return len(work.shape) <= 4 and work.node is not None and arguments(work.node)["groups"] == 1
     return precision is Precision.STATIC_INT8 and len(work.shape) <= 4
-
-
-QUANTIZATION = Quantization(
-    _cost,
-    integer_operators=frozenset(
-        {"add", "sub", "mul", "cat", "mean", "max_pool2d", "adaptive_avg_pool2d"}
-        | {"hardswish", "leaky_relu", "sigmoid"}
-        | {"view", "reshape", "flatten", "permute", "transpose", "slice"}
-    ),
-)

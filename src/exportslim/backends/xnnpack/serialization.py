@@ -52,6 +52,7 @@ class _Writer:
         unused = schema.ConstantDataOffset(0, 0)  # index 0 stands for no data
         self.graph = schema.XNNGraph("0", [], [], len(externals), [], [], [unused])
         self._ids: dict[Value, int] = {}
+        self._first_uses: dict[str, str] = {}  # by the digest of the bytes
         for position, value in enumerate(externals):
             is_input = position < len(subgraph.inputs)
             self._define(value, position, _INPUT if is_input else _OUTPUT)
@@ -103,16 +104,20 @@ class _Writer:
     def _stored(self, tensor: torch.Tensor, data_file: DataFile | None, use: str) -> int:
         """Return the index of a constant. The store keeps equal bytes once, whatever their keys.
 
-        The runtime caches a packed weight under its key, so a key also says how the weight is packed. That of
-        a tagged weight is the bare digest, as ExecuTorch writes it, so that files from either can be shared.
+        The runtime caches a packed weight under its key, so a key also says how the weight is packed. Within
+        one delegate it finds that key by the address of the bytes. So where equal bytes have another use,
+        they get a suffix that no kernel reads, and with it an address of their own.
         """
         data = bytes_by_element(tensor).numpy().tobytes()
-        if data_file is None:
-            key = _digest(f"{_digest(data)} {use}".encode())[:32]
-        else:
-            key = f"{data_file.name}:{_digest(use.encode())[:16]}" if data_file.name else _digest(data)
+        size, digest = len(data), _digest(data)
+        name = data_file.name if data_file else None
+        # Bytes that are found by name may be swapped for any others, so they always get the suffix.
+        if name or self._first_uses.setdefault(digest, use) != use:
+            data += hashlib.sha256(use.encode()).digest()
+            digest = _digest(data)
+        key = f"{name}:{_digest(use.encode())[:16]}" if name else _digest(f"{digest} {use}".encode())[:32]
         self.store.add_named_data(key, data, _ALIGNMENT, data_file.tag if data_file else None)
-        self.graph.constant_data.append(schema.ConstantDataOffset(_BY_NAME, len(data), key))
+        self.graph.constant_data.append(schema.ConstantDataOffset(_BY_NAME, size, key))
         return len(self.graph.constant_data) - 1
 
 

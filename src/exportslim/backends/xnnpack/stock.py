@@ -6,8 +6,9 @@ from torch.export import ExportedProgram
 
 from exportslim.backends.xnnpack.cost import cost_of, is_declared
 from exportslim.backends.xnnpack.emitter import DECLARATIONS
+from exportslim.backends.xnnpack.processors import ANY
+from exportslim.backends.xnnpack.rewrites.arithmetic import has_factors
 from exportslim.backends.xnnpack.rewrites.softmax import exposed_softmaxes, on_three_axes
-from exportslim.backends.xnnpack.rewrites.stock_faults import has_factors
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import arguments, name_of, source_of
 from exportslim.ops.qdq import is_dequantize, is_quantize
@@ -32,7 +33,7 @@ _TAKEN = frozenset(
 
 def stock_cost(work: Work) -> float:
     """Return the cost of a call when ExecuTorch's partitioner has the choice."""
-    return cost_of(work, is_taken_by_stock(work))
+    return cost_of(ANY.rates, work, is_taken_by_stock(work))
 
 
 def is_taken_by_stock(work: Work) -> bool:

@@ -11,9 +11,15 @@ from exportslim.graph import sizes
 from exportslim.graph.sizes import Shape
 
 MAX_RANK = 6
-MOST_DEPTHWISE_TAPS = 25  # that XNNPACK has a fast kernel for
+DEPTHWISE_TAPS = (3, 4, 9, 25)  # the sizes of XNNPACK's depthwise kernels
+MOST_DEPTHWISE_TAPS = max(DEPTHWISE_TAPS)
 HALF_FILTERS = "convolution by a float16 filter"  # among what a release may lack
 UNBOUNDED = (-math.inf, math.inf)
+
+
+def is_short_sum(length: sizes.Size) -> bool:
+    """Whether a product may sum this many elements. It adds in order, so its rounding errors add up."""
+    return sizes.is_static(length) and length <= 1 << 14
 
 
 class Affine(NamedTuple):

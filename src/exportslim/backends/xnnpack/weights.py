@@ -13,6 +13,7 @@ from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import arguments, dtype_of, is_tensor, name_of, shape_of, source_of
 from exportslim.ops.families import PERMUTES, is_reshape, order_of
 from exportslim.ops.qdq import is_dequantize, packed_nibbles
+from exportslim.ops.scaling import by_block, scaling_of
 
 _GROUP_MULTIPLE = 32
 
@@ -36,7 +37,7 @@ class Weight:
         return replace(self, data=self.data.permute(*order), scales=scales)
 
     def dequantized(self) -> torch.Tensor:
-        return self.data if self.scales is None else self.data * _spread(self.scales, self.data.shape)
+        return self.data if self.scales is None else by_block(torch.mul, self.data, self.scales)
 
     def is_int8_by_channel(self, axis: int = 0) -> bool:
         """Whether these are codes of eight bits at most, with one scale for each channel or for all."""
@@ -121,39 +122,17 @@ def _reshaped(weight: Weight, shape: Sequence[int]) -> Weight | None:
 
 
 def _with_scales(editor: Editor, dequantize: Node, codes: Weight) -> Weight | None:
-    args, shape = arguments(dequantize), codes.data.shape
-    scales, zero_points = (
-        editor.stored(given) if isinstance(given, Node) else torch.tensor(given or 0)
-        for given in (args.get(name, args.get(f"{name}s")) for name in ("scale", "zero_point"))
-    )
-    if scales is None or zero_points is None or codes.data.is_floating_point():
+    if codes.data.is_floating_point() or (scaling := scaling_of(dequantize, editor.stored)) is None:
         return None
-    scales = scales.detach().float()
+    (scales, zero_points), args = scaling, arguments(dequantize)
     if not bool((scales >= torch.finfo(torch.float32).tiny).all() and scales.isfinite().all()):
         return None
-    if "block_size" in args:
-        blocks = [size // block for size, block in zip(shape, args["block_size"], strict=True)]
-    elif "group_size" in args:
-        blocks = [*shape[:-1], scales.numel() // shape[:-1].numel()]
-    else:
-        blocks = [
-            size if "axis" in args and dim == args["axis"] % len(shape) else 1
-            for dim, size in enumerate(shape)
-        ]
-    if scales.numel() != torch.Size(blocks).numel():
-        return None
-    bits = _bits(codes.data, args["quant_min"], args["quant_max"])
-    codes = replace(codes, scales=scales.reshape(blocks), bits=bits)
-    if not zero_points.any():
-        return codes
-    return _centred(codes, zero_points.reshape(blocks)) if zero_points.numel() == scales.numel() else None
-
-
-def _centred(codes: Weight, zero_points: torch.Tensor) -> Weight:
-    """XNNPACK's weights have no zero point. The difference often fits eight bits all the same."""
-    data = codes.data.int() - _spread(zero_points, codes.data.shape)
+    if zero_points is None:
+        return replace(codes, scales=scales, bits=_bits(codes.data, args["quant_min"], args["quant_max"]))
+    # XNNPACK's weights have no zero point. The difference often fits eight bits all the same.
+    data = by_block(torch.sub, codes.data.int(), zero_points)
     fits = int(data.min()) >= -128 and int(data.max()) <= 127
-    return replace(codes, data=data.to(torch.int8), bits=8) if fits else replace(codes, data=data, bits=32)
+    return replace(codes, data=data.to(torch.int8) if fits else data, scales=scales, bits=8 if fits else 32)
 
 
 def _bits(codes: torch.Tensor, low: object, high: object) -> int:
@@ -161,10 +140,3 @@ def _bits(codes: torch.Tensor, low: object, high: object) -> int:
         return 32
     is_declared_narrow = isinstance(low, int) and isinstance(high, int) and low >= -8 and high <= 7
     return 4 if is_declared_narrow and int(codes.min()) >= -8 and int(codes.max()) <= 7 else 8
-
-
-def _spread(by_block: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Return the value of each block in a form that broadcasts to the shape."""
-    for dim, (size, blocks) in enumerate(zip(shape, by_block.shape, strict=True)):
-        by_block = by_block if blocks in (1, size) else by_block.repeat_interleave(size // blocks, dim)
-    return by_block

@@ -224,6 +224,7 @@ LONG_QUOTIENT = Limit("div", _IN_DOUBLE, _truncates_longs)
 LONG_FMOD = Limit("fmod", _IN_DOUBLE, lambda x: common_dtype(x) is torch.int64)
 LONG_POWER = Limit("pow", _IN_DOUBLE, _is_on_signed_integers)
 LONG_ROUNDING = Limit("floor ceil trunc", _IN_DOUBLE, lambda x: x["self"].dtype is torch.int64)
+POOLED_NAN = Limit("max_pool2d_with_indices", "skips NaN", lambda x: x["self"].is_floating_point())
 SIGN_OF_NAN = Limit("sign", "gives NaN for NaN", lambda x: x["self"].is_floating_point())
 ABS_OF_ZERO = Limit("abs", "keeps the sign of a negative zero", lambda x: x["self"].is_floating_point())
 NEGATIVE_ZERO = Limit(

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from exportslim.graph import sizes
 from exportslim.graph.builder import Builder
 from exportslim.graph.control_flow import nodes_at_any_depth
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import arguments, name_of, results_of
 from exportslim.graph.sizes import Shape
 from exportslim.graph.tracing import Tracer
+from exportslim.ops.scaling import Blocks
 
 
 def with_conversions_decomposed(program: ExportedProgram) -> ExportedProgram:
@@ -35,23 +35,6 @@ def with_conversions_decomposed(program: ExportedProgram) -> ExportedProgram:
     return editor.finish_program()
 
 
-class _Blocks:
-    """A tensor with an axis for each axis's blocks, and one inside them, where it has both."""
-
-    def __init__(self, tensor: Tensor, block: Shape):
-        shape: list[Any] = []
-        self.inner_axes = []
-        for size, extent in zip(tensor.shape, block, strict=True):
-            is_split = not sizes.is_one(extent) and not sizes.same(size, extent)
-            shape += [size // extent, extent] if is_split else [size]
-            if not sizes.is_one(extent):
-                self.inner_axes.append(len(shape) - 1)
-        self.values = tensor.reshape(shape)
-
-    def spread(self, parameters: Tensor) -> Tensor:
-        return parameters.reshape([1 if i in self.inner_axes else n for i, n in enumerate(self.values.shape)])
-
-
 def _limits(dtype: torch.dtype, low: int | None, high: int | None) -> tuple[int, int]:
     return torch.iinfo(dtype).min if low is None else low, torch.iinfo(dtype).max if high is None else high
 
@@ -60,7 +43,7 @@ def _dequantize_affine(
     codes: Tensor, block: Shape, scale: Tensor, zero_point: Tensor | None, *rest: Any
 ) -> Tensor:
     # The schema gives its default, float32, as a number.
-    blocks, dtype = _Blocks(codes, block), rest[-1] if isinstance(rest[-1], torch.dtype) else torch.float32
+    blocks, dtype = Blocks(codes, block), rest[-1] if isinstance(rest[-1], torch.dtype) else torch.float32
     values = blocks.values.to(dtype)
     if zero_point is not None:
         values = values - blocks.spread(zero_point).to(dtype)
@@ -70,7 +53,7 @@ def _dequantize_affine(
 def _quantize_affine(
     values: Tensor, block: Shape, scale: Tensor, zero_point: Tensor | None, dtype: torch.dtype, *limits: Any
 ) -> Tensor:
-    blocks = _Blocks(values, block)
+    blocks = Blocks(values, block)
     codes = (blocks.values * blocks.spread(scale).reciprocal()).round()
     if zero_point is not None:
         codes = codes + blocks.spread(zero_point).to(codes.dtype)
@@ -89,7 +72,7 @@ def _choose_qparams_affine(
     zero_point_dtype: torch.dtype | None,
     keepdim: bool = False,
 ) -> Sequence[Tensor]:
-    blocks, (low, high) = _Blocks(values, block), _limits(dtype, low, high)
+    blocks, (low, high) = Blocks(values, block), _limits(dtype, low, high)
     least = blocks.values.amin(blocks.inner_axes).clamp(max=0)
     most = blocks.values.amax(blocks.inner_axes).clamp(min=0)
     eps = torch.finfo(values.dtype).smallest_normal if eps is None else eps
@@ -121,7 +104,7 @@ def _quantize_groups(
     group_size: int,
 ) -> Tensor:
     """It adds the zero point before it rounds, which matters for ties."""
-    blocks = _Blocks(values, [1, min(group_size, values.shape[1])])
+    blocks = Blocks(values, [1, min(group_size, values.shape[1])])
     codes = blocks.values * blocks.spread(scales).reciprocal() + blocks.spread(zero_points)
     return codes.round().clamp(low, high).reshape(values.shape).to(dtype)
 

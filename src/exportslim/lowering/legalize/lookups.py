@@ -20,6 +20,7 @@ from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import arguments, dtype_of, name_of, shape_of, source_of
 from exportslim.ops import effects
 from exportslim.ops.qdq import NIBBLE_OFFSET, is_dequantize, is_quantized, packed_nibbles
+from exportslim.ops.scaling import scaling_of
 
 aten = torch.ops.aten
 
@@ -56,23 +57,10 @@ class _Table:
 def _table_of(editor: Editor, dequantize: Node) -> _Table | None:
     if not is_dequantize(dequantize) or (codes := editor.constant(source_of(dequantize))) is None:
         return None
-    args, kind = arguments(dequantize), name_of(dequantize).partition("::dequantize_")[2]
-    given = [args.get(name, args.get(f"{name}s")) for name in ("scale", "zero_point")]
-    if any(isinstance(x, Node) and editor.constant(x) is None for x in given) or not codes.numel():
+    if codes.is_floating_point() or (scaling := scaling_of(dequantize, editor.constant)) is None:
         return None
-    is_by_row = {
-        "per_channel": args.get("axis") in (0, -2),
-        "per_channel_group": True,
-        "affine": args.get("block_size", [0])[0] == 1,
-    }
-    if (kind != "per_tensor" and not is_by_row.get(kind)) or codes.is_floating_point():
-        return None
-    scales, zero_points = (
-        torch.as_tensor(editor.constant(x) if isinstance(x, Node) else x or 0).detach() for x in given
-    )
-    rows = 1 if kind == "per_tensor" else len(codes)
-    zeros = zero_points.reshape(rows, -1) if zero_points.any() else None
-    return _Table(source_of(dequantize), codes, scales.reshape(rows, -1).float(), zeros)
+    is_by_row = len(scaling.scales) == len(codes) or scaling.scales.numel() == 1
+    return _Table(source_of(dequantize), codes, *scaling) if is_by_row else None
 
 
 def _rows_of(table: _Table, build: Builder, lookup: Node) -> Node:

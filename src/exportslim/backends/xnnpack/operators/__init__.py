@@ -8,18 +8,32 @@ from torch.fx import Node
 
 from exportslim.backends.xnnpack.emitter import Refused, require
 from exportslim.backends.xnnpack.operators import (
+    convolutions,
     elementwise,
     movement,
+    pooling,
+    powers,
     products,
     quantized,
     reductions,
-    windows,
 )
+from exportslim.backends.xnnpack.processors import ANY, Processors
 from exportslim.backends.xnnpack.subgraph import Operation, Value
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import dtype_of, is_tensor
 
-__all__ = ["Fragment", "elementwise", "movement", "products", "quantized", "reductions", "select", "windows"]
+__all__ = [
+    "Fragment",
+    "convolutions",
+    "elementwise",
+    "movement",
+    "pooling",
+    "powers",
+    "products",
+    "quantized",
+    "reductions",
+    "select",
+]
 
 
 @dataclass(frozen=True)
@@ -32,9 +46,11 @@ class Fragment:
     result: Value
 
 
-def select(node: Node, editor: Editor | None = None, lacking: Collection[str] = ()) -> Fragment | str:
+def select(
+    node: Node, editor: Editor | None = None, lacking: Collection[str] = (), processors: Processors = ANY
+) -> Fragment | str:
     """Return how XNNPACK computes a node, or why it cannot."""
-    emitter = quantized.CodesEmitter(editor, lacking)
+    emitter = quantized.CodesEmitter(editor, lacking, processors)
     try:
         require(is_tensor(node), "it gives no single tensor")
         result = emitter.compute(node)

@@ -12,24 +12,22 @@ from exportslim.backends.xnnpack.subgraph import Value
 from exportslim.graph.nodes import arguments, dtype_of, is_tensor, name_of, rank_of, source_of
 from exportslim.ops.elementwise import CLAMPS, bounds_of
 
-_UNARY = {
-    "abs": "Abs",
-    "ceil": "Ceiling",
-    "floor": "Floor",
-    "square": "Square",
-    "sin": "Sin",
-    "cos": "Cos",
-    "tanh": "Tanh",
-    "sigmoid": "Sigmoid",
-    "hardswish": "Hardswish",
-}
-_HUGE = 2.0**64
+_UNARY = {"abs": "Abs", "square": "Square", "tanh": "Tanh", "hardswish": "Hardswish"}
+# In float16 on Arm, the first two are far off for large angles, and the others take small numbers for zero.
+_UNARY_IN_FLOAT32 = {"sin": "Sin", "cos": "Cos", "ceil": "Ceiling", "floor": "Floor"}
 _BINARY = {"add": "Add", "sub": "Subtract", "rsub": "Subtract", "mul": "Multiply", "div": "Div"}
+_PRODUCTS = ("linear", "mm", "addmm", "bmm", "matmul", "xnnpack::convolution")
+_SATURATED = 128  # Beyond this, a sigmoid is zero or one.
 
 
 @declares(*_UNARY)
 def unary(g: Emitter, node: Node) -> Value:
     return g.unary(_UNARY[name_of(node)], g.read(source_of(node)))
+
+
+@declares(*_UNARY_IN_FLOAT32)
+def unary_in_float32(g: Emitter, node: Node) -> Value:
+    return g.in_float32(g.read(source_of(node)), lambda x: g.unary(_UNARY_IN_FLOAT32[name_of(node)], x))
 
 
 @declares("neg")
@@ -40,61 +38,25 @@ def negate(g: Emitter, node: Node) -> Value:
 
 @declares("exp")
 def exp(g: Emitter, node: Node) -> Value:
-    x = g.read(source_of(node))
-    return _with_nan_of(g, x, g.unary("Exp", x))
-
-
-@declares("log")
-def log(g: Emitter, node: Node) -> Value:
-    """XNNPACK's logarithm overflows near the largest float, and may make a number of NaN or infinity."""
-    low, high = _factors(g, g.convert(g.read(source_of(node)), torch.float32))
-    finite = g.clamp(high, 1, _HUGE)
-    excess = g.binary("Subtract", high, finite)  # zero, unless ``high`` is NaN or infinite
-    total = g.binary("Add", g.unary("Log", low), g.unary("Log", finite))
-    return g.convert(g.binary("Add", total, excess), dtype_of(node))
-
-
-@declares("sqrt", "rsqrt")
-def root(g: Emitter, node: Node) -> Value:
-    x = g.convert(g.read(source_of(node)), torch.float32)
-    return g.convert(_root(g, x, source_of(node), is_inverse=name_of(node) == "rsqrt"), dtype_of(node))
-
-
-def _root(g: Emitter, x: Value, source: Node, is_inverse: bool) -> Value:
-    """XNNPACK refines an estimate, which fails for an inverse root of zero and a root of a huge number."""
-    if is_inverse and _is_positive(g, source):
-        return g.unary("ReciprocalSquareRoot", x)
-    low, high = _factors(g, x)
-    of_high = g.binary("Div", high, g.unary("SquareRoot", g.clamp(high, 1, _HUGE)))  # infinite if ``high`` is
-    result = g.binary("Multiply", g.unary("SquareRoot", low), of_high)
-    return g.binary("Div", 1, result) if is_inverse else result
-
-
-def _factors(g: Emitter, x: Value) -> tuple[Value, Value]:
-    """Return two factors of ``x`` that are far from the largest float. As a rule they are ``x`` and one."""
-    return g.clamp(x, -math.inf, _HUGE), g.clamp(g.binary("Multiply", x, 1 / _HUGE), 1, math.inf)
-
-
-def _is_positive(g: Emitter, x: Node) -> bool:
-    """Whether this is a sum of squares plus a positive number, as under the root of a norm."""
-    while only_moves(x):
-        x = source_of(x)
-    if name_of(x) != "add" or arguments(x)["alpha"] != 1:
-        return False
-    squares, epsilon, _ = arguments(x).values()
-    if (constant := g.editor.constant(epsilon) if g.editor else None) is not None:
-        epsilon = float(constant.min())
-    while is_tensor(squares) and (only_moves(squares) or name_of(squares) in ("mean", "sum")):
-        squares = source_of(squares)
-    if not is_tensor(squares) or not isinstance(epsilon, float) or epsilon < torch.finfo(dtype_of(x)).tiny:
-        return False
-    name = name_of(squares)
-    return (name == "mul" and squares.args[0] is squares.args[1]) or (name == "pow" and squares.args[1] == 2)
+    """The float16 kernel overflows too early on Arm."""
+    return g.in_float32(g.read(source_of(node)), lambda x: _with_nan_of(g, x, g.unary("Exp", x)))
 
 
 def _with_nan_of(g: Emitter, x: Value, result: Value) -> Value:
-    """For a kernel that drops a NaN. A clamp keeps it, and makes any other number a one."""
-    return g.binary("Multiply", result, g.clamp(x, 1, 1))
+    """Restore the NaN that a kernel may drop. A float32 clamp keeps it, and makes any other number a one."""
+    if not g.processors.comparisons_drop_nan:
+        return result
+    return g.binary("Multiply", result, g.in_float32(x, lambda x: g.clamp(x, 1, 1)))
+
+
+@declares("sigmoid")
+def sigmoid(g: Emitter, node: Node) -> Value:
+    return _sigmoid(g, g.read(source_of(node)))
+
+
+def _sigmoid(g: Emitter, x: Value) -> Value:
+    may_overflow = x.dtype == torch.float32 and g.processors.sigmoid_overflows
+    return g.unary("Sigmoid", g.clamp(x, -_SATURATED, _SATURATED) if may_overflow else x)
 
 
 @declares("gelu")
@@ -103,16 +65,16 @@ def gelu(g: Emitter, node: Node) -> Value:
     if arguments(node)["approximate"] == "none":
         return g.unary("Gelu", x)
     if "ApproxGelu" not in g.lacking:
-        return g.unary("ApproxGelu", x)
+        return g.keeping_nan(x, lambda x: g.unary("ApproxGelu", x))
     slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 * u)
     factor = g.binary("Add", g.binary("Multiply", g.unary("Square", x), slope * 0.044715), slope)
-    return g.binary("Multiply", x, g.unary("Sigmoid", g.binary("Multiply", x, factor)))
+    return g.binary("Multiply", x, _sigmoid(g, g.binary("Multiply", x, factor)))
 
 
 @declares("silu")
 def silu(g: Emitter, node: Node) -> Value:
     x = g.read(source_of(node))
-    return g.binary("Multiply", x, g.unary("Sigmoid", x))
+    return g.binary("Multiply", x, _sigmoid(g, x))
 
 
 @declares("softplus")
@@ -143,7 +105,8 @@ def mish(g: Emitter, node: Node) -> Value:
 
 @declares("hardsigmoid")
 def hardsigmoid(g: Emitter, node: Node) -> Value:
-    return g.binary("Div", g.clamp(g.binary("Add", g.read(source_of(node)), 3), 0, 6), 6)
+    x = g.read(source_of(node))
+    return g.keeping_nan(x, lambda x: g.binary("Div", g.clamp(g.binary("Add", x, 3), 0, 6), 6))
 
 
 @declares("leaky_relu")
@@ -163,8 +126,12 @@ def elu(g: Emitter, node: Node) -> Value:
     x = g.read(source_of(node))
     if input_scale == 1:
         return _scaled(g, g.unary("ELU", x, alpha=float(alpha)), scale)
-    below_zero = g.unary("ELU", _scaled(g, g.clamp(x, -math.inf, 0), input_scale), alpha=float(alpha))
-    return _scaled(g, g.binary("Add", g.clamp(x, 0, math.inf), below_zero), scale)
+
+    def by_halves(x: Value) -> Value:
+        below_zero = g.unary("ELU", _scaled(g, g.clamp(x, -math.inf, 0), input_scale), alpha=float(alpha))
+        return _scaled(g, g.binary("Add", g.clamp(x, 0, math.inf), below_zero), scale)
+
+    return g.keeping_nan(x, by_halves)
 
 
 @declares("prelu")
@@ -185,12 +152,17 @@ def clamp(g: Emitter, node: Node) -> Value:
     """XNNPACK's clamp takes its bounds when the graph is built."""
     low, high = bounds_of(node)
     static_numbers([low, high], "a bound")
-    require(low < high, "its bounds are not in order")
     x = g.read(source_of(node))
     if x.dtype in FLOATS:
         low, high = torch.tensor([low, high], dtype=torch.float64).to(x.dtype).tolist()
-        require(low < high, "its bounds are not in order")
-    return g.clamp(x, low, high)
+    is_constant = x.dtype in FLOATS and low == high and math.isfinite(low)
+    require(low < high or is_constant, "its bounds are not in order")
+    source = source_of(node)
+    while only_moves(source):
+        source = source_of(source)
+    if name_of(source) in _PRODUCTS:  # Its own clamp has dropped any NaN that this one would.
+        return g.clamp(x, low, high)
+    return g.keeping_nan(x, lambda x: g.clamp(x, low, high))
 
 
 @declares(*_BINARY)
@@ -203,8 +175,9 @@ def binary(g: Emitter, node: Node) -> Value:
     a, b = (
         _operand(g, args[side], node) for side in (("other", "self") if name == "rsub" else ("self", "other"))
     )
-    # PyTorch keeps a number in single precision, whatever the tensor's dtype.
-    if dtype_of(node) == torch.float16 and not (isinstance(a, Value) and isinstance(b, Value) and alpha == 1):
+    # PyTorch keeps a number in float32. Arm's float16 division takes a small divisor for zero.
+    is_exact = alpha == 1 and all(map(_is_half, (a, b))) and not (name == "div" and isinstance(b, Value))
+    if dtype_of(node) == torch.float16 and not is_exact:
         a, b = (g.convert(x, torch.float32) if isinstance(x, Value) else x for x in (a, b))
     result = g.binary(_BINARY[name], a, _scaled(g, b, alpha) if isinstance(b, Value) else b * alpha)
     return g.convert(result, dtype_of(node)) if result.dtype in FLOATS else result
@@ -214,21 +187,6 @@ def binary(g: Emitter, node: Node) -> Value:
 def extremum(g: Emitter, node: Node) -> Value:
     a, b = g.read(node.args[0]), g.read(node.args[1])
     return _with_nan_of(g, a, _with_nan_of(g, b, g.binary(name_of(node).capitalize(), a, b)))
-
-
-@declares("pow", "reciprocal")
-def power(g: Emitter, node: Node) -> Value:
-    """Only the exponents that eager PyTorch computes in this very way."""
-    exponent = arguments(node).get("exponent", -1)
-    require(not isinstance(exponent, Node) and exponent in (2, 3, -1, -2, 0.5, -0.5), "XNNPACK has no pow")
-    x = g.convert(g.read(source_of(node)), torch.float32)
-    if abs(exponent) == 0.5:
-        result = _root(g, x, source_of(node), is_inverse=exponent < 0)
-    else:
-        result = x if exponent == -1 else g.unary("Square", x)
-        result = g.binary("Multiply", result, x) if exponent == 3 else result
-        result = g.binary("Div", 1, result) if exponent < 0 else result
-    return g.convert(result, dtype_of(source_of(node)))
 
 
 @declares("_to_copy")
@@ -247,6 +205,13 @@ def _operand(g: Emitter, x: Any, node: Node) -> Value | float:
         return float(constant)
     value = g.read(x)
     return g.convert(value, dtype_of(node)) if value.dtype in FLOATS else value
+
+
+def _is_half(x: Value | float) -> bool:
+    """Whether float16 arithmetic sees the operand as it is, and takes no number for a rounded one or zero."""
+    if isinstance(x, Value):
+        return True
+    return float(torch.tensor(float(x)).half()) == x and not 0 < abs(x) < torch.finfo(torch.float16).tiny
 
 
 def _scaled(g: Emitter, x: Value, factor: float) -> Value:

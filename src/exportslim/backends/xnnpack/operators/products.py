@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from exportslim.backends.xnnpack.emitter import FLOATS, Emitter, declares, require, static_numbers
+from exportslim.backends.xnnpack.emitter import FLOATS, Emitter, declares, require
 from exportslim.backends.xnnpack.operators.filters import filtered, unquantized
+from exportslim.backends.xnnpack.rewrites.arithmetic import has_factors
 from exportslim.backends.xnnpack.subgraph import Affine, Dynamic, Value
 from exportslim.backends.xnnpack.weights import Weight, weight_of
 from exportslim.graph import sizes
@@ -33,15 +34,8 @@ def matmul(g: Emitter, node: Node) -> Value:
 @declares("addmm")
 def addmm(g: Emitter, node: Node) -> Value:
     args = arguments(node)
-    alpha, beta = args["alpha"], args["beta"]
-    static_numbers([alpha, beta], "a factor")
-    require(alpha and beta, "a factor of zero ignores even a NaN")
-    if alpha == beta == 1:
-        return _product(g, node, args["mat1"], args["mat2"], args["self"], is_transposed=False)
-    product = _product(g, node, args["mat1"], args["mat2"], None, is_transposed=False)
-    return g.binary(
-        "Add", g.binary("Multiply", product, alpha), g.binary("Multiply", g.read(args["self"]), beta)
-    )
+    require(not has_factors(node), "XNNPACK's products have no factors")
+    return _product(g, node, args["mat1"], args["mat2"], args["self"], is_transposed=False)
 
 
 def _product(g: Emitter, node: Node, left: Node, right: Node, addend: Any, is_transposed: bool) -> Value:

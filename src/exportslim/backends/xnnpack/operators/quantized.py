@@ -48,7 +48,7 @@ class _IntegerEmitter(CodesEmitter):
     """Emits the floats between dequantizes and one quantize as integers, which are rounded once."""
 
     def __init__(self, outer: Emitter, output: Affine):
-        super().__init__(outer.editor, outer.lacking)
+        super().__init__(outer.editor, outer.lacking, outer.processors)
         self._output, self._depth, self._has_rounded = output, 0, False
 
     def read(self, x: Any) -> Value:

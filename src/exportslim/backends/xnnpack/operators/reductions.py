@@ -7,13 +7,14 @@ import torch
 from torch.fx import Node
 
 from exportslim.backends.xnnpack.emitter import FLOATS, Emitter, can_reshape, declares, require
-from exportslim.backends.xnnpack.subgraph import Value
+from exportslim.backends.xnnpack.rewrites.norms import is_statistic_of_a_norm
+from exportslim.backends.xnnpack.subgraph import Value, is_short_sum
+from exportslim.backends.xnnpack.weights import Weight
 from exportslim.graph import sizes
 from exportslim.graph.nodes import arguments, dtype_of, name_of, shape_of, source_of
 from exportslim.ops.elementwise import named_axes
 
 _KEEP_DIMS = 0x40
-_LONGEST_SUM = 1 << 14  # a product sums in order, so its rounding grows with the length
 
 
 @declares("softmax", "_softmax")
@@ -21,7 +22,8 @@ def softmax(g: Emitter, node: Node) -> Value:
     x = g.read(source_of(node))
     require(x.shape, "it has no axes")
     dim = arguments(node)["dim"] % len(x.shape)
-    return _on_last_axis(g, x, dim, lambda rows: g.unary("Softmax", rows))
+    # In float16, Arm flushes the small probabilities to zero, and a long row loses most of its mass.
+    return _on_last_axis(g, x, dim, lambda rows: g.in_float32(rows, lambda x: g.unary("Softmax", x)))
 
 
 @declares("mean", "sum")
@@ -29,16 +31,19 @@ def reduction(g: Emitter, node: Node) -> Value:
     x, axes = g.read(source_of(node)), sorted(named_axes(node))
     require(x.shape and axes, "it has no axes")
     require(dtype_of(node) == dtype_of(source_of(node)), "its result has another dtype than its operand")
-    is_half = x.dtype == torch.float16
-    x = g.convert(x, torch.float32) if is_half else x
-    for _, placed in itertools.groupby(enumerate(axes), lambda item: item[1] - item[0]):
-        run = [dim for _, dim in placed]
-        x = (_mean if name_of(node) == "mean" else _sum)(g, x, run[0], run[-1] + 1)
-    return g.reshape(g.convert(x, torch.float16) if is_half else x, shape_of(node))
+    guards_nan = g.processors.products_drop_nan and not is_statistic_of_a_norm(node)
+
+    def reduced(x: Value) -> Value:
+        for _, placed in itertools.groupby(enumerate(axes), lambda item: item[1] - item[0]):
+            run = [dim for _, dim in placed]
+            x = (_mean if name_of(node) == "mean" else _sum)(g, x, run[0], run[-1] + 1, guards_nan)
+        return x
+
+    return g.reshape(g.in_float32(x, reduced), shape_of(node))
 
 
-def _mean(g: Emitter, x: Value, start: int, stop: int) -> Value:
-    """Over neighbouring axes, which are kept. XNNPACK's one reduction averages the two before the last."""
+def _mean(g: Emitter, x: Value, start: int, stop: int, guards_nan: bool) -> Value:
+    """Average neighbouring axes, and keep them. XNNPACK's one reduction takes the two before the last."""
     kept = [1 if start <= dim < stop else size for dim, size in enumerate(x.shape)]
     if sizes.same_shape(kept, x.shape):
         return x
@@ -47,34 +52,38 @@ def _mean(g: Emitter, x: Value, start: int, stop: int) -> Value:
     )
     # That reduction is vectorized across the last axis, so along it a product is several times faster.
     rows = [*x.shape[:start], length]
-    if sizes.is_one(inner) and x.dtype in FLOATS and _is_short(length) and can_reshape(rows):
-        return g.reshape(_sum_of_rows(g, g.reshape(x, rows), 1 / sizes.hint(length)), kept)
+    if sizes.is_one(inner) and x.dtype in FLOATS and is_short_sum(length) and can_reshape(rows):
+        return g.reshape(_sum_of_rows(g, g.reshape(x, rows), 1 / sizes.hint(length), guards_nan), kept)
     if (start, stop) == (len(kept) - 3, len(kept) - 1):
         return g.arithmetic("GlobalAvgPooling2d", [x], kept, flags=_KEEP_DIMS)
     if can_reshape([outer, length, inner]) and can_reshape(kept):
-        return g.reshape(_mean(g, g.reshape(x, [outer, length, 1, inner]), 1, 3), kept)
-    return g.binary("Div", _sum(g, x, start, stop), length)
+        return g.reshape(_mean(g, g.reshape(x, [outer, length, 1, inner]), 1, 3, guards_nan), kept)
+    return g.binary("Div", _sum(g, x, start, stop, guards_nan), length)
 
 
-def _sum(g: Emitter, x: Value, start: int, stop: int) -> Value:
-    """As products with ones, since a scaled mean would not count whole numbers exactly."""
+def _sum(g: Emitter, x: Value, start: int, stop: int, guards_nan: bool) -> Value:
+    """Sum by products with ones, since a scaled mean would not count whole numbers exactly."""
     require(x.dtype in FLOATS, "XNNPACK sums no quantized tensor")
     for dim in reversed(range(start, stop)):
         if not sizes.is_one(x.shape[dim]):
-            x = _on_last_axis(g, x, dim, lambda rows: _sum_of_rows(g, rows, 1.0))
+            x = _on_last_axis(g, x, dim, lambda rows: _sum_of_rows(g, rows, 1.0, guards_nan))
     return x
 
 
-def _sum_of_rows(g: Emitter, rows: Value, factor: float) -> Value:
+def _sum_of_rows(g: Emitter, rows: Value, factor: float, guards_nan: bool) -> Value:
     *batch, length = rows.shape
     require(sizes.is_static(length), "it sums an axis whose size is known only at run time")
-    require(_is_short(length), "its axis is too long to sum in order")
-    column = Value([1, length], rows.dtype, load=lambda: torch.full([1, length], factor, dtype=rows.dtype))
-    return g.arithmetic("FullyConnected", [rows, column], [*batch, 1])
+    require(is_short_sum(length), "its axis is too long to sum in order")
 
+    def product(*factors: float) -> Value:
+        filter_ = Weight(torch.tensor(factors)[:, None].expand(-1, length)).as_floats(rows.dtype)
+        return g.arithmetic("FullyConnected", [rows, filter_], [*batch, len(factors)])
 
-def _is_short(length: sizes.Size) -> bool:
-    return sizes.is_static(length) and length <= _LONGEST_SUM
+    if not guards_nan:
+        return product(factor)
+    # A NaN makes both halves minus infinity, whose difference is NaN again. The second column is free.
+    halves = product(factor / 2, -factor / 2)
+    return g.binary("Subtract", *(g.narrow(halves, len(batch), column, 1) for column in (0, 1)))
 
 
 def _on_last_axis(g: Emitter, x: Value, dim: int, compute: Callable[[Value], Value]) -> Value:

@@ -1,6 +1,6 @@
 """Convolutions in the shapes that XNNPACK has fast kernels for.
 
-    conv1d(x)              ->    conv2d(x[:, :, None])[:, :, 0]
+    conv1d(x)              ->    conv2d(x[..., None])[..., 0]
     depthwise(x, 7 x 7)    ->    the sum of three dilated ones, on rows (1, 3, 5), (2, 4) and (0, 6)
 
 The backend lifts a one-dimensional convolution by itself, but transposes around each. Lifted here, the
@@ -11,6 +11,7 @@ the backend's largest runs as a general convolution, many times slower.
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -48,13 +49,20 @@ def _lifted(context: Context, builder: Builder, node: Node) -> Node | None:
     is_fused = any("batch_norm" in name_of(user) for user in node.users)
     if rank_of(node) != 3 or rank_of(args["weight"]) != 3 or is_fused or not _may_change(context, node):
         return None
-    changes: dict[str, object] = {
-        name: builder.reshape(args[name], [*shape_of(args[name])[:2], 1, shape_of(args[name])[2]])
-        for name in ("input", "weight")
-    }
-    neutral = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
-    changes |= {name: [amount, *per_axis(args[name], 1)] for name, amount in neutral.items()}
-    return builder.reshape(builder.rebuild(node, changes), shape_of(node))
+    column = builder.reshape(args["input"], [*shape_of(args["input"]), 1])
+    return builder.reshape(
+        builder.rebuild(node, {"input": column, **on_a_column(builder, node)}), shape_of(node)
+    )
+
+
+def on_a_column(builder: Builder, convolution: Node) -> dict[str, Any]:
+    """Return the weight and the window of a 1-D convolution, for an image that is one column wide.
+
+    A single row would be slower, since there XNNPACK does not block a large filter for the cache.
+    """
+    args, neutral = arguments(convolution), {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
+    window = {name: [*per_axis(args[name], 1), amount] for name, amount in neutral.items()}
+    return {"weight": builder.reshape(args["weight"], [*shape_of(args["weight"]), 1]), **window}
 
 
 def _in_pieces(context: Context, builder: Builder, node: Node) -> Node | None:

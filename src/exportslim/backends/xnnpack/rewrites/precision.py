@@ -4,6 +4,8 @@ attention(q, k, v)    ->    attention(q.float(), k.float(), v.float()).half()
 x * mask              ->    x * mask.float()
 """
 
+from collections.abc import Callable
+
 import torch
 from torch.fx import Node
 
@@ -17,11 +19,16 @@ _PROMOTING = ("add", "sub", "mul", "div", "maximum", "minimum")
 
 def widen_attention(context: Context) -> None:
     """Scores overflow in float16, so the pass ``attention`` takes only float32."""
-    for node in context.candidates(lambda node: name_of(node) == "scaled_dot_product_attention"):
+    widen(context, lambda node: name_of(node) == "scaled_dot_product_attention")
+
+
+def widen(context: Context, wanted: Callable[[Node], bool]) -> None:
+    """Compute these calls in float32 where they are in float16."""
+    for node in context.candidates(wanted):
         if dtype_of(node) == torch.float16:
             builder = context.builder(node)
             wide = builder.cast(_widened(builder, node), torch.float16)
-            context.replace(node, wide, "computed attention in float32, as PyTorch does")
+            context.replace(node, wide, f"computed {name_of(node)} in float32, as PyTorch does")
 
 
 def in_single_precision(form: Form) -> Form:

@@ -2,6 +2,7 @@
 
     addmm(b, x, w, beta=2, alpha=3)    ->    b * 2 + x @ w * 3         it ignores both factors
     hardtanh(relu(x), -1, 6)           ->    hardtanh(x, 0, 6)         it keeps only the second clamp
+    half.softmax(-1)                   ->    half.float().softmax(-1).half()   it is far off on Arm
 
 Other passes make weights constant and remove copies, so they could bring these faults to a program that did
 not have them.
@@ -10,6 +11,8 @@ not have them.
 import torch
 from torch.fx import Node
 
+from exportslim.backends.xnnpack.rewrites.arithmetic import split_factors
+from exportslim.backends.xnnpack.rewrites.precision import widen
 from exportslim.driver.context import Context
 from exportslim.graph.nodes import arguments, dtype_of, name_of, source_of
 from exportslim.ops.elementwise import CLAMPS, bounds_of
@@ -18,25 +21,22 @@ aten = torch.ops.aten
 
 
 def avoid_stock_faults(context: Context) -> None:
-    for node in context.candidates(has_factors):
-        builder, args = context.builder(node), arguments(node)
-        result = builder.call(aten.mm.default, args["mat1"], args["mat2"])
-        result = builder.call(aten.mul.Tensor, result, args["alpha"])
-        if args["beta"] != 0:  # which ignores even a NaN
-            addend = builder.call(aten.mul.Tensor, args["self"], args["beta"])
-            result = builder.call(aten.add.Tensor, addend, result)
-        context.replace(node, result, "took the factors out of an addmm")
+    earlier = len(context.journal.changes)
+    split_factors(context)
+    widen(context, _fails_in_half_on_arm)
     for node in context.candidates(_is_static_clamp):
         if _is_static_clamp(first := source_of(node)) and len(first.users) == 1 and context.is_free(first):
             low, high = bounds_of(node)
             bounds = [min(max(bound, low), high) for bound in bounds_of(first)]
             composed = context.builder(node).call(aten.hardtanh.default, source_of(first), *bounds)
             context.replace(node, composed, "composed two clamps")
+    context.is_required |= len(context.journal.changes) > earlier  # These stay, whatever they cost.
 
 
-def has_factors(node: Node) -> bool:
-    is_addmm = name_of(node) == "addmm" and dtype_of(node).is_floating_point
-    return is_addmm and (arguments(node)["alpha"], arguments(node)["beta"]) != (1, 1)
+def _fails_in_half_on_arm(node: Node) -> bool:
+    if name_of(node) in ("pad", "constant_pad_nd"):
+        return bool(arguments(node)["value"])
+    return name_of(node) in ("softmax", "_softmax", "sin", "cos", "exp") and not arguments(node).get("dtype")
 
 
 def _is_static_clamp(node: Node) -> bool:

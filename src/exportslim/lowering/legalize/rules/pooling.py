@@ -1,4 +1,4 @@
-"""Adaptive and fractional pooling, one axis at a time."""
+"""Poolings, one axis at a time."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -69,6 +69,28 @@ def adaptive_max_pool2d(x: Tensor, output_size: Sequence[Size]) -> Any:
     for count in reversed(output_size):
         place, _ = _windows(values.shape[-1], count)
         values, best = _taken(values, place).max(-1, keepdim=True)
+        values, index = values.squeeze(-1).mT, _taken(index, place).gather(-1, best).squeeze(-1).mT
+    return values, index
+
+
+def max_pool2d_with_indices(
+    x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], *rest: Any
+) -> tuple[Tensor, Tensor]:
+    """Return a max pooling as the maxima of gathered windows, which keep NaN."""
+    counts = aten.max_pool2d_with_indices(x, kernel, stride, padding, *rest)[0].shape[-2:]
+    windows = zip(
+        counts, *(per_axis(each, 2) for each in (kernel, stride or kernel, padding, rest[0])), strict=True
+    )
+    values, index = x, torch.arange(x.shape[-2] * x.shape[-1]).view(x.shape[-2:]).expand(x.shape)
+    for count, taps, step, margin, gap in reversed(list(windows)):
+        place = torch.arange(count)[:, None] * step - margin + torch.arange(taps) * gap
+        # A tap in the padding repeats the window's nearest tap inside. A dilated window may have none.
+        first, last = place % gap, values.shape[-1] - 1 - (values.shape[-1] - 1 - place) % gap
+        place = torch.minimum(torch.maximum(place, first), last)
+        taken = _taken(values, place := place.clamp(min=0))
+        if margin and gap > 1:
+            taken = torch.where(first <= last, taken, -torch.inf)
+        values, best = taken.max(-1, keepdim=True)
         values, index = values.squeeze(-1).mT, _taken(index, place).gather(-1, best).squeeze(-1).mT
     return values, index
 

@@ -18,7 +18,7 @@ from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import arguments, operator_of
 from exportslim.lowering.kernels import limits
 from exportslim.lowering.kernels.limits import Given, Limit
-from exportslim.lowering.legalize.rules import volumes
+from exportslim.lowering.legalize.rules import pooling, volumes
 from exportslim.lowering.legalize.rules.registry import Function, Operands, RuleKind, legalizes
 from exportslim.lowering.legalize.rules.tensors import at_least_single, padded
 
@@ -189,6 +189,11 @@ def _by_squaring(operator: Any, given: Given) -> Tensor:
 @repairs(limits.LONG_ROUNDING)
 def _already_whole(operator: Any, given: Given) -> Tensor:
     return given["self"].clone()
+
+
+@repairs(limits.POOLED_NAN)
+def _by_gathered_windows(operator: Any, given: Given) -> Any:
+    return pooling.max_pool2d_with_indices(*given.values())
 
 
 @repairs(limits.SIGN_OF_NAN)
