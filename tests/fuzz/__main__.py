@@ -1,6 +1,7 @@
 """The long runs: ``python -m tests.fuzz --programs 10000``, and ``--runtime`` for ``lower``."""
 
 import argparse
+import atexit
 import gc
 import itertools
 import logging
@@ -12,17 +13,22 @@ from pathlib import Path
 
 import torch
 
+from tests import phone
 from tests.fuzz.campaign import Campaign, texts, trials
-from tests.fuzz.plants import PLANTS, fault_with, shown_by
+from tests.fuzz.plants import PLANTS, RUNTIME_PLANTS, fault_with, shown_by
 from tests.fuzz.promises import FOLLOW_UPS
+from tests.fuzz.running import Case
 from tests.fuzz.sampling import shrunk
 
-_PROGRESS_EVERY = 100
+_PROGRESS_EVERY, _FREEZE_EVERY = 100, 10
 
 
 def _options():
     parser = argparse.ArgumentParser("python -m tests.fuzz", description="Check random programs.")
     parser.add_argument("--runtime", action="store_true", help="check lower on the runtime, and not optimize")
+    parser.add_argument(
+        "--cpu", choices=[*phone.CPUS, *phone.X86_CPUS], help="run the files on this processor"
+    )
     parser.add_argument("--programs", type=int, default=2000, help="how many to check")
     parser.add_argument("--seed", type=int, default=0, help="the first seed; each gives about nine programs")
     parser.add_argument("--minutes", type=float, default=math.inf, help="stop early after this long")
@@ -32,7 +38,9 @@ def _options():
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--replay", type=Path, nargs="+", metavar="FILE", help="check saved programs")
     mode.add_argument("--plants", action="store_true", help="count the programs that each planted bug takes")
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.runtime |= options.cpu is not None
+    return options
 
 
 def _headline(fault):
@@ -46,23 +54,30 @@ def _in_time(items, options):
 
 def _is_faulty(text, options):
     try:
-        Campaign(options.runtime, options.follow_up).check(text)
+        Campaign(options.runtime, options.follow_up, options.cpu).check(text)
     except Exception:
         return True
     return False
 
 
 def _check_saving_fault(campaign, text, path):
-    """Whether the program counts. Whatever a check raises is a fault."""
+    """Return whether the program counts. Whatever a check raises is a fault."""
     try:
-        return campaign.check(text)
+        facts = campaign.check(text)
     except Exception as fault:
         campaign.kinds["faults"] += 1
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
+        _save(text, path, _headline(fault))
         path.with_suffix(".txt").write_text(traceback.format_exc())
-        print(f"{path}: {_headline(fault)}", flush=True)
         return True
+    for fact in (fact for fact in facts if "missing kernel" in fact):
+        _save(text, path.with_stem(f"{path.stem}_not_run"), fact)
+    return "passed" in facts
+
+
+def _save(text, path, why):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    print(f"{path}: {why}", flush=True)
 
 
 def _search(campaign, options):
@@ -76,30 +91,30 @@ def _search(campaign, options):
             path.write_text(shrunk(seed, text, lambda smaller: _is_faulty(smaller, options)))
         if count % _PROGRESS_EVERY == 0:
             print(f"{count} programs, {campaign.kinds['faults']} faults, at seed {seed}", flush=True)
+        if count % _FREEZE_EVERY == 1:
+            gc.collect()
             gc.freeze()  # torch's caches only grow, and scanning them again is most of a collection
         if count == options.programs:
             break
 
 
 def _check_programs(options):
-    campaign = Campaign(options.runtime, options.follow_up)
+    campaign = Campaign(options.runtime, options.follow_up, options.cpu)
     try:
         for path in options.replay or ():
             _check_saving_fault(campaign, path.read_text(), path)
         if not options.replay:
             _search(campaign, options)
     finally:  # Ctrl-C or a crash of the generator must not lose an hour's counts
-        rewrites = [(f"rewritten by {name}", count) for name, count in campaign.passes.most_common()]
-        for what, count in [*sorted(campaign.kinds.items()), *rewrites]:
+        for what, count in sorted(campaign.kinds.items()):
             print(f"{count:7}  {what}")
     return bool(campaign.kinds["faults"])
 
 
 def _try_plants(options):
-    hidden = list(PLANTS)
-    for number, trial in enumerate(
-        itertools.islice(_in_time(trials(options.seed), options), options.programs), 1
-    ):
+    hidden = list(RUNTIME_PLANTS if options.runtime else PLANTS)
+    tried = (Case(text) for _, text in texts(options.seed)) if options.runtime else trials(options.seed)
+    for number, trial in enumerate(itertools.islice(_in_time(tried, options), options.programs), 1):
         if (caught := shown_by(trial, hidden)) and (fault := fault_with([], trial)):
             print(f"{number:7}  fails with no bug planted: {_headline(fault)}")
             continue
@@ -119,6 +134,7 @@ def main():
     logging.disable(logging.CRITICAL)
     gc.freeze()
     gc.set_threshold(50_000)  # tracing allocates heavily
+    atexit.register(gc.unfreeze)  # Otherwise native modules report frozen objects as leaks.
     return _try_plants(options) if options.plants else _check_programs(options)
 
 

@@ -2,17 +2,28 @@
 
 import collections
 import itertools
+import re
 
-from exportslim import InputError
 from exportslim.analysis.aliases import written_state
 from tests.fuzz.on_runtime import check_on_runtime
 from tests.fuzz.promises import check, prepare
 from tests.fuzz.running import Case, Refused
 from tests.fuzz.sampling import sample
 
+# The features that a program's text shows.
+_FEATURES = {
+    "with control flow": r"def body",
+    "with nn modules": r"layer\(",
+    "with QDQ patterns": r"Q\.",
+    "with special values": r"with_specials",
+    "with a channels-last tensor": r"channels_last",
+    "with arithmetic on sizes": r"size\d+ = ",
+    "with an input's axis of 64 or more": r"data\(seed \+ \d+, \[[^]]*\b(6[4-9]|[7-9]\d|\d{3})\b",
+}
+
 
 def texts(first_seed):
-    """``(seed, text)`` without end, and no text twice."""
+    """Yield ``(seed, text)`` without end, and no text twice."""
     seen = set()
     for seed in itertools.count(first_seed):
         for text in (text for text in sample(seed) if text not in seen):
@@ -21,7 +32,7 @@ def texts(first_seed):
 
 
 def trials(first_seed):
-    """The programs that torch can export and run."""
+    """Yield the programs that torch can export and run."""
     for _, text in texts(first_seed):
         try:
             yield prepare(text)
@@ -32,64 +43,40 @@ def trials(first_seed):
 class Campaign:
     """Checks ``optimize``, or else ``lower`` on the runtime. A ``follow_up`` replaces each program's own."""
 
-    def __init__(self, on_runtime=False, follow_up=None):
-        self._on_runtime, self._follow_up = on_runtime, follow_up
-        self.kinds, self.passes = collections.Counter(), collections.Counter()
+    def __init__(self, on_runtime=False, follow_up=None, cpu=None):
+        self._on_runtime, self._follow_up, self._cpu = on_runtime, follow_up, cpu
+        self.kinds = collections.Counter()
 
     def check(self, text):
-        """Raises at a fault. False if nothing was tested: torch refuses it, or a kernel is missing."""
+        """Raise at a fault, or return the program's facts. If it was tested, they include ``passed``."""
         try:
             facts = self._check_lower(text) if self._on_runtime else self._check_optimize(text)
         except Refused:
-            facts = {"refused by torch": True}
-        self.kinds.update(fact for fact, holds in facts.items() if holds)
-        return "passed" in facts
+            facts = {"refused by torch"}
+        if "passed" in facts:
+            facts |= {feature for feature, pattern in _FEATURES.items() if re.search(pattern, text)}
+        self.kinds.update(facts)
+        return facts
 
     def _check_optimize(self, text):
         trial = prepare(text)
         case = trial.case
         case.follow_up = self._follow_up or case.follow_up
         outcome = check(trial)
-        self.passes.update(outcome.passes)
-        return _features(text, case, trial.program) | {
+        facts = {
+            "passed": True,
             "rewritten": outcome.passes,
+            "with dynamic shapes": case.is_dynamic,
+            "with written buffers": written_state(trial.program),
             "with a result whose strides are as recorded, not as it ran": outcome.is_format_as_recorded,
             f"dialect {case.dialect}": True,
             f"target {case.target}": True,
             f"follow-up {case.follow_up}": outcome.followed_up,
         }
-
-    def _check_lower(self, text):
-        try:
-            outcome = check_on_runtime(case := Case(text))
-        except InputError as refusal:
-            if "tracing left a fake one" in str(refusal):  # PT2E does, for a number in a body
-                raise Refused from refusal
-            if "whose example is transposed in memory" not in str(refusal):
-                raise
-            return {"not run, for a write to a transposed input": True}
-        if not outcome.has_run:
-            return {f"not run, for a missing kernel: {', '.join(sorted(outcome.missing_kernels))}": True}
-        lowered = outcome.lowered
-        self.passes.update({note.pass_name for note in lowered.report.changes})
-        return _features(text, case, lowered.edge_programs["forward"]) | {
-            "with a delegate": lowered.report.lowering.partitions,
-            "with several methods": len(lowered.edge_programs) > 1,
-            "with methods that share state": outcome.shares_state,
-            "in Core ATen": case.dialect != "aten" and not case.quantizer,
-            "quantized by PT2E": case.quantizer,
-            f"target {lowered.target.name}": True,
+        return {fact for fact, holds in facts.items() if holds} | {
+            f"rewritten by {x}" for x in outcome.passes
         }
 
-
-def _features(text, case, program):
-    return {
-        "passed": True,
-        "with dynamic shapes": case.is_dynamic,
-        "with control flow": "def body" in text,
-        "with nn modules": "layer(" in text,
-        "with QDQ patterns": "Q." in text,
-        "with special values": "with_specials" in text,
-        "with a channels-last tensor": "channels_last" in text,
-        "with written buffers": written_state(program),
-    }
+    def _check_lower(self, text):
+        facts = check_on_runtime(case := Case(text), self._cpu)
+        return facts | {"with dynamic shapes"} if "passed" in facts and case.is_dynamic else facts

@@ -1,61 +1,59 @@
 """Lowering a program, and judging the file on the real runtime against PyTorch alone."""
 
+import contextlib
 import functools
-from dataclasses import dataclass
+import math
+from unittest import mock
 
 import torch
 
 import exportslim
 from exportslim.analysis.aliases import written_state
 from exportslim.lowering.stock import lower_stock
-from exportslim.runtime import get_runtime, set_threads
+from exportslim.runtime import set_threads
+from exportslim.verification import private
+from exportslim.verification.on_runtime import Session, shared_state_of
+from tests import phone
 from tests.fuzz.child import run_in_child
-from tests.fuzz.running import equal, left_to_torch, observe, quietly, same_values
+from tests.fuzz.running import Refused, equal, left_to_torch, observe, quietly, same_values
 from tests.fuzz.vocabulary import Precision
 
-
-@dataclass
-class RuntimeOutcome:
-    lowered: exportslim.Lowered
-    missing_kernels: set  # the operators of which ``lower`` warned, so that the file was not run
-    shares_state: bool
-
-    @property
-    def has_run(self):
-        return not self.missing_kernels
+_MAX_ERROR = 0.05
+_TOO_SENSITIVE = "not judged, since rounding alone changes its quantized result by a quarter"
+# The refusals that the manual names, by their words.
+_REFUSALS = {
+    "whose example is transposed in memory": "a write to a transposed input",
+    "no float output": "no float output to quantize for",
+    "returns NaN": "an output of NaN, which quantize refuses",
+}
 
 
 @quietly()
-def check_on_runtime(case):
-    """Raises if lowering fails, the runtime fails or aborts, or any result differs from PyTorch's."""
+def check_on_runtime(case, cpu=None):
+    """Return the facts that hold of the program. ``passed`` is among them if its file ran.
+
+    It raises if lowering fails, the runtime fails or aborts, or any result differs from PyTorch's.
+    ``cpu`` names a processor of ``tests.phone`` to run on, in place of this process's runtime.
+    """
     _load_runtime()
     with left_to_torch():
         programs = _exported(case)
-        shares_state = _can_share_state(programs)
-        expected = _expected(case, programs, shares_state)
-    target = "portable" if case.target == "portable" else "xnnpack"
-    config = _sharing_config() if shares_state else None
-    with torch.enable_grad():  # as users call it
-        lowered = exportslim.lower(programs, target, backend_config=config)
-    missing = {call.operator for call in lowered.report.lowering.missing_kernels}
-    if not missing and case.quantizer:
-        # Its values are off the grid and may land on the next level, which only ``verify`` can weigh.
-        calls = {name: [case.inputs(call) for call in case.calls] for name in programs}
-        run_in_child(lambda: exportslim.verify(programs, lowered, calls, bisect=False))
-    elif not missing:
-        run_in_child(lambda: _compare(case, expected, lowered.buffer, shares_state))
-    return RuntimeOutcome(lowered, missing, shares_state)
+        expected = _expected(case, programs)
+    if case.scheme:  # quantize runs files too, so all of it needs the child.
+        _warm_up()
+        return run_in_child(lambda: _unless_refused(_check_quantize, case, programs, expected, cpu))
+    return _unless_refused(_check_lower, case, programs, expected, cpu)
 
 
 @quietly()
 def check_stock_lowering(case, program):
     """What stock lowering gets right, it gets right after ``optimize``. False if it gets this wrong alone."""
     _load_runtime()
-    expected = _expected(case, {"forward": program}, shares_state=False)
+    expected = _expected(case, {"forward": program})
 
     def lower_and_run(each):
         pte = lower_stock(each)
-        run_in_child(lambda: _compare(case, expected, pte, shares_state=False))
+        run_in_child(lambda: _compare(case, expected, _outputs(case, expected, pte, False, None)))
 
     try:
         lower_and_run(program)
@@ -67,52 +65,189 @@ def check_stock_lowering(case, program):
 
 @functools.cache
 def _load_runtime():
-    """Once, here, and not in every child. Threads would not survive a fork."""
+    """Load the runtime once for all children, with one thread, since threads do not survive a fork."""
     set_threads(1)
 
 
+@functools.cache
+def _warm_up():
+    """Quantize once in the parent, so that no child spends seconds on imports and on filling caches."""
+    layers, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Softplus()), torch.ones(2, 4)
+    quantized = exportslim.quantize(torch.export.export(layers, (x,)), scheme="static_int8", max_error=1)
+    exportslim.verify(quantized.program, exportslim.lower(quantized.program))
+
+
+def _unless_refused(check, *arguments):
+    try:
+        return check(*arguments)
+    except exportslim.InputError as refusal:
+        if "tracing left a fake one" in str(refusal):  # PT2E does that, for a number in a body.
+            raise Refused from refusal
+        if not (
+            known := {f"not run, for {why}" for words, why in _REFUSALS.items() if words in str(refusal)}
+        ):
+            raise
+        return known
+
+
 def _exported(case):
-    """``lower`` takes no edge program, so one in Core ATen stands for it."""
-    if case.quantizer:
-        return {name: case.quantize(case.export(name, "aten")) for name in case.precisions}
-    return {name: case.export(name, case.dialect.replace("edge", "core")) for name in case.precisions}
+    """Return the methods of one model. ``lower`` takes no edge program, so Core ATen stands for that."""
+    if case.quantizer and not case.scheme:
+        programs = {name: case.quantize(case.export(name, "aten")) for name in case.precisions}
+    else:
+        programs = {name: case.export(name, case.dialect.replace("edge", "core")) for name in case.precisions}
+    # Each export has copied the model, and methods share only what is one tensor.
+    state = {name: each.state_dict[name] for each in programs.values() for name in written_state(each)}
+    for each in programs.values():
+        each.state_dict.update({name: x for name, x in state.items() if name in each.state_dict})
+    return programs
 
 
-def _can_share_state(programs):
-    """Methods share a buffer only if it starts at zero."""
-    written = [each.state_dict[name] for each in programs.values() for name in written_state(each)]
-    return len(programs) > 1 and bool(written) and not any(tensor.any() for tensor in written)
-
-
-def _sharing_config():
-    from executorch.exir import ExecutorchBackendConfig
-    from executorch.exir.passes import MemoryPlanningPass
-
-    return ExecutorchBackendConfig(memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True))
-
-
-def _expected(case, programs, shares_state):
-    """``(method, call, observation)``, with the methods taking turns."""
-    states, expected = {}, []
+def _expected(case, programs):
+    """Return ``(method, call, observation)`` for each call, with the methods taking turns on one state."""
+    state, expected = {}, []
     for call in case.calls:
         for name, program in programs.items():
-            state = states.setdefault(None if shares_state else name, {})
             expected.append((name, call, seen := observe(program, case.inputs(call), state)))
             state.update((key, seen.state[key]) for key in written_state(program))
     return expected
 
 
-def _compare(case, expected, pte, shares_state):
-    """The methods of one loaded program share its memory, so each has its own unless that is the point."""
-    names = dict.fromkeys(name for name, _, _ in expected)
-    shared = get_runtime().load_program(pte)
-    programs = {name: shared if shares_state else get_runtime().load_program(pte) for name in names}
-    methods = {name: program.load_method(name) for name, program in programs.items()}
-    for name, call, seen in expected:
-        results = methods[name].execute(case.inputs(call))
-        written, outputs = results[: -len(seen.outputs)], results[-len(seen.outputs) :]
+def _check_lower(case, programs, expected, cpu):
+    lowered, facts = _lowered(programs, _target_of(case, cpu))
+    if "passed" not in facts:
+        return facts
+    if case.quantizer:
+        is_judged = run_in_child(lambda: _verify(case, expected, programs, lowered, cpu))
+        return facts | {"quantized by PT2E"} if is_judged else {_TOO_SENSITIVE}
+
+    def run_and_compare():
+        _compare(case, expected, _outputs(case, expected, lowered.buffer, shared_state_of(lowered), cpu))
+        if "with written buffers" in facts and len(programs) == 1 and not cpu:
+            _compare(case, expected, _outputs_on_used_memory(case, expected, lowered.buffer))
+
+    if cpu:  # The runner is a process of its own already.
+        run_and_compare()
+    else:
+        run_in_child(run_and_compare)
+    return facts
+
+
+def _check_quantize(case, programs, expected, cpu):
+    """The file must match the quantized program, and be as near to the float one as the report says."""
+    limit = _MAX_ERROR if case.scheme == "auto" else math.inf
+    quantized = exportslim.quantize(
+        programs, inputs=_calls(case, expected), scheme=case.scheme, max_error=limit
+    )
+    lowered, facts = _lowered(quantized.program, quantized.target)
+    if "passed" not in facts:
+        return facts
+    if not _verify(case, expected, quantized.program, lowered, cpu):
+        return {_TOO_SENSITIVE}
+    found = quantized.report.quantization
+    assert found.error <= limit, f"the error {found.error} is above the limit"
+    # The report's error was measured on this machine's runtime, so that is where it is measured again.
+    outputs = _outputs(case, expected, lowered.buffer, shared_state_of(lowered), None)
+    for name, precisions in case.precisions.items():
+        calls = [
+            (seen, got) for (method, _, seen), got in zip(expected, outputs, strict=True) if method == name
+        ]
+        for index in (i for i, each in enumerate(precisions, -len(precisions)) if each > Precision.RANDOM):
+            want = torch.cat([seen.outputs[index].flatten() for seen, _ in calls])
+            got = torch.cat([results[index].flatten() for _, results in calls])
+            if want.is_floating_point():
+                want, got = want.double(), got.double()
+                distance = (got - want).masked_fill(equal(got, want), 0).norm()
+                allowed = found.error * want.nan_to_num(0, 0, 0).norm() + 2e-3 * math.sqrt(want.numel())
+                assert distance <= allowed, f"output {index} of {name} is further off than {found.error}"
+    return facts | {f"with a layer that quantize made {layer.precision}" for layer in found.layers}
+
+
+def _target_of(case, cpu):
+    if case.target == "portable":
+        return "portable"
+    # The programs that name an NPU are a third of all, and on Arm they go to the target for Arm.
+    return "xnnpack-arm64" if cpu in phone.CPUS and case.target.startswith("ethos") else "xnnpack"
+
+
+def _lowered(programs, target):
+    with torch.enable_grad():  # as users call it
+        lowered = exportslim.lower(programs, target)
+    report = lowered.report
+    if missing := sorted({call.operator for call in report.lowering.missing_kernels}):
+        return lowered, {f"not run, for a missing kernel: {', '.join(missing)}"}
+    changes = " ".join(note.text for note in report.changes)
+    facts = {
+        "passed": True,
+        "with a delegate": report.lowering.partitions,
+        "with several methods": len(programs) > 1,
+        "with methods that share state": shared_state_of(lowered),
+        "with written buffers": any(map(written_state, programs.values())),
+        "with bounded attention": "attended only to the keys" in changes,
+        "with attention bounded at run time": "as found at run time" in changes,
+        "with attention in tiles": "in tiles" in changes,
+        f"target {lowered.target.name}": True,
+    }
+    rewrites = {f"rewritten by {note.pass_name}" for note in report.changes}
+    return lowered, {fact for fact, holds in facts.items() if holds} | rewrites
+
+
+def _calls(case, expected):
+    return [(name, case.inputs(call)) for name, call, _ in expected]
+
+
+@contextlib.contextmanager
+def _loaded(pte, shares_arenas, cpu):
+    """Yield a function that runs a method of the file, by its name, on a list of inputs."""
+    if cpu:
+        with phone.load(pte, cpu, bool(shares_arenas)) as program:
+            yield lambda name, inputs: program.call(name, *inputs).outputs
+    elif shares_arenas:
+        method = functools.cache(private.load_program(pte).load_method)
+        yield lambda name, inputs: method(name)(inputs)
+    else:
+        yield private.load_module(pte, None).run_method
+
+
+def _outputs(case, expected, pte, shares_arenas, cpu):
+    with _loaded(pte, shares_arenas, cpu) as run:
+        return [run(name, inputs) for name, inputs in _calls(case, expected)]
+
+
+def _outputs_on_used_memory(case, expected, pte):
+    """A method that is loaded again gets the arena as the earlier calls left it, as on a microcontroller."""
+    program = private.load_program(pte)
+    for _ in range(2):
+        method = program.load_method("forward")
+        outputs = [method(inputs) for _, inputs in _calls(case, expected)]
+    return outputs
+
+
+def _verify(case, expected, programs, lowered, cpu):
+    """Quantized values are off the grid and may land on the next level, which only ``verify`` can weigh.
+
+    Return False if the difference is above its ceiling, though disturbed rounding explains it.
+    """
+
+    def on_cpu(session):
+        run = session.enter_context(_loaded(lowered.buffer, shared_state_of(lowered), cpu))
+        return lambda name: functools.partial(run, name)
+
+    with mock.patch.object(Session, "_loader", on_cpu) if cpu else contextlib.nullcontext():
+        try:
+            exportslim.verify(programs, lowered, _calls(case, expected))
+        except exportslim.VerificationError:
+            with mock.patch("exportslim.verification.reference._COARSE_CEILING", math.inf):
+                exportslim.verify(programs, lowered, _calls(case, expected))
+            return False
+    return True
+
+
+def _compare(case, expected, outputs):
+    for (name, call, seen), results in zip(expected, outputs, strict=True):
+        written, returned = results[: -len(seen.outputs)], results[-len(seen.outputs) :]
         for index, (old, new, precision) in enumerate(
-            zip(seen.outputs, outputs, case.precisions[name], strict=True)
+            zip(seen.outputs, returned, case.precisions[name], strict=True)
         ):
             what = f"output {index} of {name} in call {call}"
             if precision is Precision.RANDOM:

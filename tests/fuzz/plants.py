@@ -11,7 +11,9 @@ import torch
 from exportslim.graph import sizes
 from exportslim.graph.nodes import arguments, name_of
 from exportslim.graph.spans import Span
+from tests.fuzz.on_runtime import check_on_runtime
 from tests.fuzz.promises import check
+from tests.fuzz.running import Case, Refused
 
 
 def _first_element(real, context, operand):
@@ -50,6 +52,11 @@ def _in_the_usual_order(real, context, convolution, stacking):
 def _last_trip_first(real, builder, flow, trips):
     with mock.patch("exportslim.passes.control_flow.Span", lambda trip, count: Span(trips - 1 - trip, count)):
         return real(builder, flow, trips)
+
+
+def _one_key_short(real, bounds, where, length):
+    start, stop = real(bounds, where, length)
+    return start, bounds._largest([bounds._plus(stop, -1), bounds._plus(start, 2)])
 
 
 # What goes wrong: the function that is replaced, and its stand-in, which is given the real one first.
@@ -114,30 +121,51 @@ PLANTS = {
     "repair: memory formats are not restored": ("driver.repair.results._same_format", lambda *_: True),
     "repair: stale strides stay": ("driver.repair.Repair._run_again", lambda *_: None),
 }
+# These are in ``lower`` and ``quantize``, so only a run of the file shows them.
+RUNTIME_PLANTS = {
+    "attention: the last visible key is left out": ("lowering.attention.bounds.Bounds._ends", _one_key_short),
+    "attention: every tile gets the first tile's keys": (
+        "lowering.attention.tiling.Tiling.keys_of",
+        lambda real, tiling, tile: tiling.keys[0],
+    ),
+    "state: a first value is not stored": ("lowering.state.first_values.starts_at_zero", lambda *_: True),
+    "state: used memory is not cleared": ("lowering.executorch.patches.prologue._clear", lambda *_: None),
+    "state: a write in place overtakes a read": ("lowering.state.in_place._is_last_reader", lambda *_: True),
+    "delegate: a transpose is taken for a no-op": (
+        "backends.xnnpack.peephole._changes_nothing",
+        lambda real, operation: real(operation) or operation.kind == "StaticTranspose",
+    ),
+    "quantize: the error is understated": (
+        "quantization.measurement.relative_error",
+        lambda real, *args: real(*args) / 4,
+    ),
+}
 
 
 @contextlib.contextmanager
 def planted(name):
-    path, stand_in = PLANTS[name]
+    path, stand_in = (PLANTS | RUNTIME_PLANTS)[name]
     real = pkgutil.resolve_name(f"exportslim.{path}")
     with mock.patch(f"exportslim.{path}", functools.wraps(real)(lambda *a, **k: stand_in(real, *a, **k))):
         yield
 
 
 def fault_with(names, trial):
-    """What the check of a program raises with these bugs planted, if anything."""
+    """Return what the check raises with these bugs planted. A ``Case`` is checked on the runtime."""
     with contextlib.ExitStack() as bugs:
         for name in names:
             bugs.enter_context(planted(name))
         try:
-            check(trial, follow_up=False)
-        except Exception as fault:  # a planted bug may raise anything
+            check_on_runtime(trial) if isinstance(trial, Case) else check(trial, follow_up=False)
+        except Refused:
+            return None
+        except Exception as fault:  # A planted bug may raise anything.
             return fault
     return None
 
 
 def shown_by(trial, names):
-    """``{bug: fault}`` for each that fails the check by itself. Most programs show none, so halve."""
+    """Return the fault of each bug that fails the check by itself. It bisects, as most show none."""
     if not names or (fault := fault_with(names, trial)) is None:
         return {}
     if len(names) == 1:

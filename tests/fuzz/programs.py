@@ -1,24 +1,31 @@
 """Random valid programs, as text that can be read, saved and run again."""
 
 import importlib
+import math
+import pkgutil
 import textwrap
 import warnings
 
 import torch
 from hypothesis import strategies as st
 
+from tests.fuzz import steps
 from tests.fuzz.steps import take_steps
 from tests.fuzz.steps.delegation import left_out_by_xnnpack
-from tests.fuzz.writer import CHANNELS_LAST, Writer
+from tests.fuzz.steps.long_attention import attention_over_a_cache, attention_over_a_long_sequence
+from tests.fuzz.steps.quantization import layer_to_quantize
+from tests.fuzz.steps.sizes import arithmetic_on_sizes
+from tests.fuzz.writer import CHANNELS_LAST, MOST_ELEMENTS, Writer, most
 
-for _topic in ("arithmetic", "effects", "flow", "layers", "modules", "movement", "quantization"):
-    importlib.import_module(f"tests.fuzz.steps.{_topic}")  # which registers its steps
+for _topic in pkgutil.iter_modules(steps.__path__):
+    importlib.import_module(f"{steps.__name__}.{_topic.name}")  # Each module registers its steps.
 
 _DIALECTS = ["aten"] * 4 + ["core", "edge"]
 _FOLLOW_UPS = (
     [None] * 38 + ["verify"] * 4 + ["repeat"] * 2 + ["save", "decompose", "quantize", "stock", "lower"]
 )
-_QUANTIZERS = [None] * 18 + ["static", "dynamic"]
+# The first two are PT2E's configurations, and the rest are the schemes of ``quantize``.
+_QUANTIZERS = ["static", "dynamic"] * 2 + ["auto", "dynamic_int8", "static_int8", "weight_int8", "int4"]
 _TARGETS = ["generic", "xnnpack", "portable", "ethos-u55-128", "xnnpack", "ethos-u85-256"]
 _DTYPES = [torch.float32] * 12 + [torch.float64, torch.float16, torch.int64, torch.bool]
 _LAYOUTS = [""] * 10 + [".mT.contiguous().mT"] + [CHANNELS_LAST] * 5
@@ -44,8 +51,11 @@ def programs(draw):
     w = Writer(draw)
     dialect = w.pick(_DIALECTS)
     target = "xnnpack" if dialect == "edge" and w.chance(2) else w.pick(_TARGETS)
-    follow_up, quantizer = w.pick(_FOLLOW_UPS), None if w.has_specials else w.pick(_QUANTIZERS)
+    follow_up = w.pick(_FOLLOW_UPS)
+    quantizer = w.pick(_QUANTIZERS) if w.chance(5) and not w.has_specials else None
     shape = [w.extent() for _ in range(w.pick([3, 2, 4, 3, 4, 1]))]
+    while math.prod(map(most, shape)) > MOST_ELEMENTS:
+        shape.pop()
     layout = w.pick(_LAYOUTS if len(shape) == 4 else _LAYOUTS[: 10 + (len(shape) > 1)])
     w.values.append(w.input(shape, w.pick(_DTYPES), layout))
     with torch.no_grad(), torch.random.fork_rng(), warnings.catch_warnings():
@@ -53,7 +63,13 @@ def programs(draw):
         torch.manual_seed(0)
         if (dialect, target) == ("edge", "xnnpack"):
             take_steps(w, 2, [left_out_by_xnnpack])
+        if w.chance(12):
+            take_steps(w, 1, [attention_over_a_cache, attention_over_a_long_sequence])
+        if quantizer:
+            take_steps(w, 1, [layer_to_quantize])
         take_steps(w, w.number(1, _MOST_STEPS // 2))
+        if w.is_dynamic and w.chance(2):
+            take_steps(w, 1, [arithmetic_on_sizes])
         # A second method is the start of the first, so the two read and write the same state differently.
         methods = {"start": (list(w.lines), _results(w))} if w.chance(6) else {}
         take_steps(w, w.number(1, _MOST_STEPS // 2))

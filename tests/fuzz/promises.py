@@ -239,5 +239,5 @@ FOLLOW_UPS = {
     "stock": _with_executorch(
         _outside_edge(lambda case, _, program, __: check_stock_lowering(case, program))
     ),
-    "lower": _with_executorch(lambda case, *_: check_on_runtime(case).has_run),
+    "lower": _with_executorch(lambda case, *_: "passed" in check_on_runtime(case)),
 }

@@ -48,6 +48,7 @@ class Case:
         self.names = names = namespace()
         exec(text, names)
         self.target, self.follow_up, self.quantizer = names["target"], names["follow_up"], names["quantizer"]
+        self.scheme = None if self.quantizer in ("static", "dynamic") else self.quantizer  # for quantize
         self.precisions = names["precisions"]  # of each output, by method
         self.dialect = names["dialect"] if HAS_EXECUTORCH else names["dialect"].replace("edge", "core")
         bounds = {name: [sizes[name] for sizes in SIZES] for name in SIZES[0]}

@@ -11,7 +11,7 @@ import exportslim
 from tests.fuzz.campaign import Campaign, texts, trials
 from tests.fuzz.child import ChildFailed, run_in_child
 from tests.fuzz.on_runtime import check_on_runtime
-from tests.fuzz.plants import PLANTS, fault_with, planted, shown_by
+from tests.fuzz.plants import PLANTS, RUNTIME_PLANTS, fault_with, planted, shown_by
 from tests.fuzz.running import Case, same_values
 from tests.fuzz.sampling import sample, shrunk
 from tests.fuzz.vocabulary import Precision
@@ -29,7 +29,7 @@ def run(campaign, seed, count):
 def test_random_programs_keep_every_promise(seed):
     campaign = run(Campaign(), seed, 20)
     assert campaign.kinds["rewritten"] > 10
-    assert len(campaign.passes) >= 6
+    assert sum(kind.startswith("rewritten by") for kind in campaign.kinds) >= 6
 
 
 def test_a_seed_always_gives_the_same_programs():
@@ -41,9 +41,11 @@ def test_a_program_shrinks():
     assert len(shrunk(1, text, lambda _: True)) < len(text) / 2
 
 
-@pytest.mark.parametrize("name", PLANTS)
+@pytest.mark.parametrize(
+    "name", [*PLANTS, *(pytest.param(x, marks=needs_executorch) for x in RUNTIME_PLANTS)]
+)
 def test_a_plant_names_a_function_that_exists_and_puts_it_back(name):
-    path = f"exportslim.{PLANTS[name][0]}"
+    path = f"exportslim.{(PLANTS | RUNTIME_PLANTS)[name][0]}"
     real = pkgutil.resolve_name(path)
     with planted(name):
         assert pkgutil.resolve_name(path) is not real
@@ -85,3 +87,11 @@ def test_a_file_that_forgets_its_state_is_a_finding(monkeypatch):
     monkeypatch.setattr(exportslim, "lower", lambda *_, **__: forgetful)
     with pytest.raises(ChildFailed, match="output 0 of forward in call 1 differs"):
         check_on_runtime(Case(WRITES_A_CACHE.format("add_")))
+
+
+@needs_executorch
+def test_random_programs_reach_bounded_attention_and_show_a_bug_in_it():
+    name = "attention: the last visible key is left out"
+    long = (Case(text) for _, text in itertools.islice(texts(0), 200) if ")[:, None]" in text)
+    telling = next(case for case in long if not case.quantizer and shown_by(case, [name]))
+    assert "with bounded attention" in check_on_runtime(telling)

@@ -87,5 +87,5 @@ def namespace():
         name: getattr(torch.ops.higher_order, name) for name in ("cond", "map_impl", "scan", "while_loop")
     }
     makers = (data, with_specials, weight, layer, positions, distinct_positions, additive, fresh)
-    modules = {"torch": torch, "nn": nn, "F": nn.functional, "Q": Q, "inf": math.inf}
+    modules = {"torch": torch, "nn": nn, "F": nn.functional, "Q": Q, "math": math, "inf": math.inf}
     return flow | {maker.__name__: maker for maker in makers} | modules | dict(Precision.__members__)

@@ -18,6 +18,7 @@ _LOSES_SIGN = re.compile(
 )
 CHANNELS_LAST = ".contiguous(memory_format=torch.channels_last)"
 _EXTENTS = (2, 3, 4, 1, 6, 4, 2, 8, 5, 6)
+_LONG_EXTENTS = (17, 64, 33, 70, 130)  # past one vector of each kernel, and with a remainder
 MOST_ELEMENTS, _HIGHEST_RANK = 6000, 6
 # Multiples of the grid up to the bound leave float32 bits to spare, so no sum of them rounds.
 _GRID, _LARGEST_EXACT, _LARGEST_ROUNDED = 1024, 256, 64
@@ -54,6 +55,10 @@ def least(size):
     return size if is_static(size) else min(size.sizes)
 
 
+def most(size):
+    return size if is_static(size) else max(size.sizes)
+
+
 @dataclass(eq=False, repr=False)
 class Value:
     """A variable of the program. It prints as its name."""
@@ -87,7 +92,7 @@ class Writer:
     def __init__(self, draw):
         self.draw = draw
         self.is_dynamic, self.has_empties = self.chance(5), self.chance(12)
-        self.has_specials = self.chance(8)
+        self.has_specials, self.has_long_axes = self.chance(8), self.chance(5)
         self.calls = [namespace() for _ in SIZES[: 3 if self.is_dynamic else 2]]
         self.inputs, self.state, self.dynamic_axes = {}, {}, {}
         self.lines, self.values, self.depth = [], [], 0
@@ -117,6 +122,8 @@ class Writer:
     def extent(self):
         if self.is_dynamic and self.chance(3):
             return self.pick(_SYMBOLS)
+        if self.has_long_axes and self.chance(4):
+            return self.pick(_LONG_EXTENTS)
         return 0 if self.has_empties and self.chance(6) else self.pick(_EXTENTS)
 
     def sizes_equal_in_the_example(self):
@@ -218,7 +225,7 @@ class Writer:
     def evaluate(self, text, run=eval):
         try:
             return [run(text, call) for call in self.calls]
-        except (RuntimeError, IndexError, ValueError, AssertionError) as refusal:  # torch is the judge
+        except (RuntimeError, IndexError, ValueError, AssertionError, ZeroDivisionError) as refusal:
             raise Misfit from refusal
 
     def let(self, text, rounds=False, at_most=Precision.BITWISE):
@@ -228,6 +235,11 @@ class Writer:
 
     def unpack(self, text, at_most=Precision.BITWISE):
         return self._assign(text, self.evaluate(text), at_most, ",")
+
+    def define(self, name, text):
+        """Write a line that gives a name to a number."""
+        self.evaluate(line := f"{name} = {text}", exec)
+        self.lines.append(line)
 
     def write(self, target, text):
         """A statement that writes the target in place."""

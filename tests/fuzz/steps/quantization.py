@@ -4,6 +4,8 @@ import torch
 
 from tests.fuzz.steps import step
 from tests.fuzz.steps.arithmetic import binary, unary
+from tests.fuzz.steps.layers import convolution, linear
+from tests.fuzz.steps.modules import convolution_block, perceptron
 from tests.fuzz.steps.movement import cut, permute, repeat, reshape
 from tests.fuzz.writer import is_static, require
 
@@ -63,3 +65,18 @@ def quantized_by_channel(w):
     parameters = _per_channel(w, x.shape[axis], axis)
     for _ in range(w.number(1, 2)):
         x = w.let(f"Q.dequantize_per_channel(Q.quantize_per_channel({x}, {parameters}), {parameters})")
+
+
+def _wide_layers(w):
+    """A group of 4-bit weights has 32 inputs, and a narrow layer is not worth quantizing."""
+    x = w.input([*(w.extent() for _ in range(w.number(1, 2))), w.pick([32, 64])])
+    for _ in range(w.number(1, 2)):
+        x = w.let(f"{linear(w, x, w.pick([32, 24, 64]))} * 0.25")
+
+
+def _wide_table(w):
+    w.let(f"F.embedding({w.given('positions(seed, [2, 3], 20)')}, {w.weight([20, 32])})")
+
+
+def layer_to_quantize(w):
+    w.pick([_wide_layers, _wide_layers, _wide_table, linear, convolution, perceptron, convolution_block])(w)
