@@ -122,6 +122,8 @@ def special_values(dtype):
         found |= {
             name: call(UNARY[name], tame[(tame != -INF) & (tame != 0)]) for name in ("pow_0.5", "pow_-0.5")
         }
+        found["padding"] = call(lambda x: F.pad(x.abs(), [1, 1], value=1.5), rows)
+        found["wide_padding"] = call(lambda x: F.pad(x.abs().float(), [1, 1], value=1.5), rows)
         found["vocabulary"] = call(lambda x: x.softmax(-1).sum(-1), (2, 16000))
         found["small_divisor"] = call(torch.div, torch.tensor([0, 1e-3, -1e-2]), torch.full([3], 1e-5))
         found["small_ceil"] = call(torch.ceil, torch.full([300], 1e-5))

@@ -3,6 +3,8 @@
 import collections
 from dataclasses import replace
 
+import torch
+
 from exportslim.backends.xnnpack.subgraph import Operation, Subgraph, Value
 from exportslim.graph import sizes
 
@@ -34,7 +36,8 @@ def simplified(subgraph: Subgraph) -> Subgraph:
             equals[result] = equal
             readers[equal] += readers[result]
     outputs = [equals.get(x, x) for x in subgraph.outputs]
-    return _with_own_outputs(Subgraph(subgraph.inputs, _live(list(producers.values()), outputs), outputs))
+    operations = _with_paddings_shielded(_live(list(producers.values()), outputs))
+    return _with_own_outputs(Subgraph(subgraph.inputs, operations, outputs))
 
 
 def _composed(first: Operation, second: Operation, is_shared: bool) -> Operation:
@@ -69,8 +72,26 @@ def _live(operations: list[Operation], outputs: list[Value]) -> list[Operation]:
     return live[::-1]
 
 
+def _with_paddings_shielded(operations: list[Operation]) -> list[Operation]:
+    """Put the maximum of a tensor with itself before each padding with a value, where there is float16.
+
+    Without float16 arithmetic, XNNPACK widens the graph. It then takes the float32 value of a padding for a
+    float16 one, unless arithmetic lies between that padding and the widened operations.
+    """
+    if not any(x.dtype == torch.float16 for each in operations for x in each.inputs):
+        return operations
+    shielded = []
+    for operation in operations:
+        if operation.attributes.get("padding_value"):
+            same = replace(operation.inputs[0])
+            shielded.append(Operation("Maximum", operation.inputs * 2, same))
+            operation = replace(operation, inputs=[same])
+        shielded.append(operation)
+    return shielded
+
+
 def _with_own_outputs(subgraph: Subgraph) -> Subgraph:
-    """A value has one place among the delegate's arguments."""
+    """Copy each output that is already an argument, since a value has one place among them."""
     placed = set(subgraph.inputs)
     for index, output in enumerate(subgraph.outputs):
         if output in placed:
