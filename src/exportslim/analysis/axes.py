@@ -1,7 +1,7 @@
 """Following one axis through a call, position for position, as the call's axis rule says."""
 
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass
 
 from torch.fx import Node
 
@@ -14,11 +14,22 @@ from exportslim.ops.rule import Label
 from exportslim.ops.sites import Port, Site, site_of
 
 
-class Factor(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Factor:
     """An axis, or one of several that a reshape merged. A step along it is ``stride`` along ``dim``."""
 
     dim: int
     stride: Size = 1
+
+    @property
+    def key(self) -> Hashable:
+        return self.dim, sizes.key(self.stride)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Factor) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
 
 
 def site_with_rule(node: Node) -> Site | None:
@@ -59,7 +70,7 @@ def operand_ports(node: Node, axis: int) -> tuple[Site, dict[Port, int]] | None:
     if mixes_positions(site, result.own_labels[axis]):
         return None
     found = dict(counterparts(site, result, Factor(axis), length))
-    if is_reshape(node) and not any(sizes.same(x.shape[dim], length) for x, (dim, _) in found.items()):
+    if is_reshape(node) and not any(sizes.same(x.shape[at.dim], length) for x, at in found.items()):
         return None
     return site, {port: factor.dim for port, factor in found.items()}
 

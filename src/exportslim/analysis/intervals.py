@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from exportslim.graph.nodes import arguments, dtype_of, name_of, source_of
-from exportslim.ops.families import COPIES, EXPANDS, PERMUTES, SLICES, is_reshape
+from exportslim.ops.families import CONJUNCTIONS, COPIES, EXPANDS, PERMUTES, SLICES, is_reshape
 
 
 class Interval(NamedTuple):
@@ -37,12 +37,13 @@ _MONOTONIC: dict[str, Callable[..., Any]] = {
 }
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
 _LOGIC: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("logical_and", "bitwise_and", "__and__"), min),
+    **dict.fromkeys(CONJUNCTIONS, min),
     **dict.fromkeys(("logical_or", "bitwise_or", "__or__"), max),
     **dict.fromkeys(("logical_not", "bitwise_not"), operator.not_),
 }
 _FILLED_WITH = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _FILLS = {"full": "fill_value", "full_like": "fill_value", "scalar_tensor": "s"}
+_LARGEST_END = 2**62  # No range that starts at a fixed number and counts by one gets so far.
 
 Lookup = Callable[[Node], Interval | None]
 
@@ -76,6 +77,8 @@ def _computed(node: Node, of: Callable[[Any], Interval | None]) -> Interval | No
         return of(_FILLED_WITH[name])
     if name in _FILLS:
         return of(args[_FILLS[name]])
+    if name == "arange" and all(isinstance(args.get(key, 0), int) for key in ("start", "step")):
+        return Interval(args.get("start", 0), _LARGEST_END) if args.get("step", 1) == 1 else None
     if name == "where" and len(args) == 3:
         return _choice(*map(of, args.values()))
     if name == "masked_fill":

@@ -18,6 +18,7 @@ from exportslim.lowering.stages.delegation import (
     partition,
     record,
     run_partitioners,
+    skip_padding,
     to_edge,
     user_passes,
 )
@@ -60,7 +61,7 @@ FRONT = [
     legalize,
 ]
 EDGE = [to_edge, optimize_edge, user_passes]
-REGIONS = [record, optimize_for_delegate, bound_attention, partition]
+REGIONS = [record, optimize_for_delegate, skip_padding, bound_attention, partition]
 COMPILE = [optimize_leftovers, compile_delegates]
 BACK = [legalize_edge, stitch, diagnose, place_state, update_in_place, view_state, emit, patch, serialize]
 

@@ -46,6 +46,7 @@ COPIES = frozenset({"clone", "contiguous", "lift_fresh_copy", "_to_copy", "to", 
 DROPOUTS = frozenset({"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"})
 # Arithmetic that every backend broadcasts.
 BROADCASTING = frozenset({"add", "sub", "mul", "div", "maximum", "minimum", "where"})
+CONJUNCTIONS = frozenset({"logical_and", "bitwise_and", "__and__"})
 CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d", "convolution"})
 # With the arguments that hold the left and the right factor.
 MATMULS = {

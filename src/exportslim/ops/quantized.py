@@ -2,8 +2,18 @@
 
 from torch.fx import Node
 
-from exportslim.graph.nodes import arguments, is_tensor, rank_of, shape_of
+from exportslim.graph.nodes import (
+    arguments,
+    is_tensor,
+    name_of,
+    operands_of,
+    rank_of,
+    shape_of,
+    source_of,
+    tensors_of,
+)
 from exportslim.graph.sizes import is_one, product
+from exportslim.ops.qdq import chooses_parameters, is_conversion
 from exportslim.ops.rule import AxisRule, rule_for
 
 _DIRECTIONS = ("quantize", "dequantize")
@@ -32,3 +42,17 @@ def _per_group(node: Node) -> AxisRule | None:
     if any(rank_of(value) != 2 for value in tensors.values()):
         return None
     return AxisRule(dict.fromkeys(tensors, ("row", None)), [("row", None)], fixed=["row"])
+
+
+def per_token(node: Node) -> AxisRule | None:
+    """Return the rule of a step of dynamic quantization, in which each row has a scale of its own.
+
+    It is not registered, since a pass could then put a slice between the steps, and a backend finds its
+    kernel by seeing them together.
+    """
+    if "per_token" not in name_of(node) or not (is_conversion(node) or chooses_parameters(node)):
+        return None
+    axes = [*range(rank_of(source_of(node)) - 1), None]
+    operands = {use.slot: axes for use, x in operands_of(node) if rank_of(x) == len(axes)}
+    is_aligned = len(operands) == len(node.all_input_nodes)
+    return AxisRule(operands, [axes] * len(tensors_of(node)), fixed=axes) if is_aligned else None

@@ -11,11 +11,13 @@ Subtraction and division stand in for addition and multiplication, which a quant
 infinite penalty has no scale.
 """
 
+import itertools
 import math
 
 import torch
 from torch.fx import Node
 
+from exportslim.analysis.intervals import TRUE
 from exportslim.analysis.ranges import Ranges
 from exportslim.driver.context import Context
 from exportslim.graph import sizes
@@ -32,7 +34,7 @@ from exportslim.graph.nodes import (
     value_of,
 )
 from exportslim.graph.spans import Span
-from exportslim.ops.families import ATTENTION, is_reshape
+from exportslim.ops.families import ATTENTION, CONJUNCTIONS, EXPANDS, is_reshape
 from exportslim.ops.products import causal_mask
 
 aten = torch.ops.aten
@@ -98,6 +100,7 @@ def _for_each_head(builder: Builder, x: Node, batch: sizes.Shape) -> Node:
 
 def _masked(builder: Builder, scores: Node, mask: Node) -> tuple[Node, Node | None]:
     """Return the masked scores, and the divisor that silences each row without a key, if one can be."""
+    mask = _unbroadcast(Ranges(builder.editor), mask)
     mask, one = builder.reshape(mask, shape_of(mask) or [1]), builder.scalar(1, like=scores)
     is_additive = dtype_of(mask).is_floating_point
     if is_additive and (interval := Ranges(builder.editor).interval(mask)) and interval.low > -math.inf:
@@ -112,6 +115,17 @@ def _masked(builder: Builder, scores: Node, mask: Node) -> tuple[Node, Node | No
         hidden = builder.call(aten.sub.Tensor, one, builder.cast(mask, dtype_of(scores)))
         penalty = builder.call(aten.div.Tensor, hidden, builder.scalar(1 / _HUGE, like=scores))
     return builder.call(aten.sub.Tensor, scores, penalty), builder.call(aten.div.Tensor, one, has_key)
+
+
+def _unbroadcast(ranges: Ranges, mask: Node) -> Node:
+    """Return the mask from before it was repeated for each query, by an expand or an ``and`` with true."""
+    if name_of(mask) in EXPANDS:
+        return _unbroadcast(ranges, source_of(mask))
+    if name_of(mask) in CONJUNCTIONS and dtype_of(mask) == torch.bool:
+        for always, other in itertools.permutations(filter(is_tensor, mask.all_input_nodes), 2):
+            if dtype_of(other) == torch.bool and ranges.interval(always) == TRUE:
+                return _unbroadcast(ranges, other)
+    return mask
 
 
 def _penalty(builder: Builder, visible: Node) -> Node:

@@ -18,6 +18,7 @@ from exportslim.verification.diagnosis import diagnose
 from exportslim.verification.execution import Programs
 from exportslim.verification.inputs import read_calls
 from exportslim.verification.interface import check_interface
+from exportslim.verification.masks import calls_with_other_masks
 from exportslim.verification.on_runtime import shared_state_of
 from exportslim.verification.other_sizes import resized_calls
 from exportslim.verification.positions import unreached_slots, with_later_positions
@@ -77,7 +78,8 @@ def verify(
         optimized: A program, or the result of ``optimize`` or ``lower``.
         inputs: One call, or an iterable of successive calls. For several methods, a dict of those by method,
             or ``(method, call)`` pairs to run in turn on shared state.
-            By default the example inputs, other sizes of their dynamic dimensions, and later positions.
+            By default the example inputs, other sizes of their dynamic dimensions, other masks and later
+                positions.
         tolerance: The largest relative error to accept. By default, what rounding does to the original.
         bisect: Whether to make a faulty result of ``optimize`` or ``lower`` again, to find the cause.
     """
@@ -158,6 +160,7 @@ def _reference(program: ExportedProgram, inputs: Any, tolerance: float | None, i
         return Reference(program, calls + again, tolerance)
     example = example_call(program)
     others = varied_calls(example) + resized_calls(program, example, unbounded_may_grow=not is_lowered)
+    others += calls_with_other_masks(program, example)
     # Coming back to the example shows what the calls before it left behind.
     reference = Reference(program, [example, *others, example], tolerance)
     if (calls := with_later_positions(reference)) is reference.calls:

@@ -115,8 +115,6 @@ def masking_steps(attention: Attention) -> list[Step] | str:
     steps = list(itertools.dropwhile(hides_nothing, attention.before))
     if not steps:
         return "it has no mask"
-    if not sizes.is_static(attention.length):
-        return "its length is dynamic already"
     for step, allowed in [*((x, _MASKING) for x in steps), *((x, _WEIGHING) for x in attention.after)]:
         is_divisor = name_of(step.node) == "div" and step.scores is not source_of(step.node)
         if name_of(step.node) not in allowed or is_divisor:

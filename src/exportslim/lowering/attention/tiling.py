@@ -80,7 +80,8 @@ def tiling_of(attention: Attention, bounds: Bounds) -> Tiling:
 class _Keys:
     def __init__(self, attention: Attention, bounds: Bounds):
         self._attention, self._bounds, editor = attention, bounds, bounds.builder.editor
-        self._steps = masking_steps(attention)
+        is_static = sizes.is_static(attention.length)
+        self._steps = masking_steps(attention) if is_static else "its length is dynamic already"
         self._origin = origin_of(editor, attention.values)
         self._is_long = sizes.at_most(FEWEST_KEYS, attention.length)
         if isinstance(self._steps, str) and self._origin is Origin.STATE and self._is_long:
