@@ -148,3 +148,12 @@ def test_alpha_scales_the_second_operand_of_a_sum():
         lambda m, x, y: (torch.add(x, y, alpha=2), torch.sub(x, y, alpha=2), torch.add(x.half(), y, alpha=2))
     )
     lower_and_check(model, [(torch.ones(1), randn(3, 6))], "portable")
+
+
+def test_flash_attention_gives_the_log_of_its_sums():
+    def body(q, k, mask):
+        attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return *attend(q, k, k, is_causal=True), *attend(q, k, k, attn_mask=mask, scale=0.3)
+
+    mask = torch.cat([randn(2, 5), torch.full([1, 5], -torch.inf)])
+    lower_and_check(of(body), [(randn(1, 2, 3, 8), randn(1, 2, 5, 8), mask)])

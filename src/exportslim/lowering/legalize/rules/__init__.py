@@ -4,6 +4,7 @@ Each file holds one family and registers it on import. ``legalize/legalizer.py``
 """
 
 from exportslim.lowering.legalize.rules import (  # noqa: F401
+    attention,
     bessel,
     complex_numbers,
     data_dependent,

@@ -30,16 +30,10 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     return x.clone()
 
 
-def _offsets(index: Tensor, extent: sizes.Size, stride: sizes.Size, wraps: bool) -> Tensor:
-    """Return ``index * stride`` by a lookup, which fails on an index that is out of range, as eager does."""
+def _offsets(index: Tensor, extent: sizes.Size, stride: sizes.Size) -> Tensor:
+    """Return ``index * stride`` by a lookup, which wraps a negative index and fails on one out of range."""
     table = torch.arange(extent) * stride
-    if wraps:
-        table, index = torch.cat([table, table]), index.long() + extent
-    return table.index_select(0, index.flatten()).view(index.shape)
-
-
-def _is_worth_a_table(extent: sizes.Size, result: sizes.Shape) -> bool:
-    return sizes.hint(extent) <= _MOST_OFFSETS_PER_ELEMENT * sizes.hinted_numel(result)
+    return torch.cat([table, table]).index_select(0, (index.long() + extent).flatten()).view(index.shape)
 
 
 @legalizes(aten.index.Tensor, kind=RuleKind.PREFERRED)
@@ -52,9 +46,9 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
     dims, extents = list(given), [x.shape[dim] for dim in given]
     if len(dims) == 1:  # No other axis is merged in, so index_select sees every index that is out of range.
         place = given[dims[0]].long() + (given[dims[0]] < 0).long() * extents[0]
-    elif _is_worth_a_table(sum(extents), aten.index.Tensor(x, indices).shape):
+    elif sizes.hint(sum(extents)) <= _MOST_OFFSETS_PER_ELEMENT * sizes.hint(aten.index(x, indices).numel()):
         steps = [math.prod(extents[at + 1 :]) for at in range(len(dims))]
-        offsets = (_offsets(*each, wraps=True) for each in zip(given.values(), extents, steps, strict=True))
+        offsets = map(_offsets, given.values(), extents, steps)
         place = functools.reduce(torch.add, offsets)
     else:
         return NotImplemented
@@ -71,15 +65,15 @@ def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> 
         return NotImplemented
     if index.dim() == 1:
         return x.index_select(0, index)
-    if not _is_worth_a_table(x.shape[dim], index.shape):
-        return NotImplemented
     dim, strides = dim % index.dim(), [math.prod(x.shape[axis + 1 :]) for axis in range(index.dim())]
     start = sum(
         along(torch.arange(extent) * stride, axis, index.dim())
         for axis, (extent, stride) in enumerate(zip(index.shape, strides, strict=True))
         if axis != dim
     )
-    place = _offsets(index, x.shape[dim], strides[dim], wraps=False) + start
+    is_outside = (index.min() < 0) | (index.max() >= x.shape[dim])
+    zero = torch.arange(1).index_select(0, is_outside.long().view(1))  # This fails where eager raises.
+    place = index.long() * strides[dim] + (start + zero)
     return x.flatten().index_select(0, place.flatten()).view(index.shape)
 
 
