@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 import pkgutil
 from unittest import mock
 
@@ -127,6 +128,10 @@ RUNTIME_PLANTS = {
     "attention: every tile gets the first tile's keys": (
         "lowering.attention.tiling.Tiling.keys_of",
         lambda real, tiling, tile: tiling.keys[0],
+    ),
+    "sizes: a remainder and a quotient round as in C": (
+        "lowering.sizes.arithmetic._rewritten",
+        lambda real, node: None if node.target in (operator.mod, operator.floordiv) else real(node),
     ),
     "state: a first value is not stored": ("lowering.state.first_values.starts_at_zero", lambda *_: True),
     "state: used memory is not cleared": ("lowering.executorch.patches.prologue._clear", lambda *_: None),
