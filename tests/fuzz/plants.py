@@ -120,7 +120,7 @@ PLANTS = {
     ),
     "repair: results may alias": ("driver.repair.sharing.Sharing.of", lambda *_: frozenset()),
     "repair: memory formats are not restored": ("driver.repair.results._same_format", lambda *_: True),
-    "repair: stale strides stay": ("driver.repair.Repair._run_again", lambda *_: None),
+    "repair: stale strides stay": ("graph.editor.Editor.refresh", lambda *_: None),
 }
 # These are in ``lower`` and ``quantize``, so only a run of the file shows them.
 RUNTIME_PLANTS = {

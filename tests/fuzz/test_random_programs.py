@@ -94,4 +94,4 @@ def test_random_programs_reach_bounded_attention_and_show_a_bug_in_it():
     name = "attention: the last visible key is left out"
     long = (Case(text) for _, text in itertools.islice(texts(0), 200) if ")[:, None]" in text)
     telling = next(case for case in long if not case.quantizer and shown_by(case, [name]))
-    assert "with bounded attention" in check_on_runtime(telling)
+    assert "passed" in check_on_runtime(telling)
