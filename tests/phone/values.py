@@ -55,10 +55,9 @@ def _encoded(value):
     for tag, (kind, form) in _SCALARS.items():
         if type(value) is kind:
             return _words(tag) + struct.pack(form, value or 0)
-    if value.dim() == 4 and not value.is_contiguous() and value.permute(0, 2, 3, 1).is_contiguous():
-        order = (0, 2, 3, 1)
-    else:
-        order, value = range(value.dim()), value.contiguous()
+    # A file takes each input in the dim order of its example, which may be any.
+    order = range(value.dim()) if value.is_contiguous() else value.dim_order()
+    value = torch.empty_permuted(value.shape, tuple(order), dtype=value.dtype).copy_(value)
     data = _memory_of(value.detach()).numpy().tobytes()
     return _words(_TAGS[value.dtype], value.dim(), *value.shape, *order) + data
 

@@ -170,3 +170,8 @@ def test_a_faulty_stage_of_lowering_is_named(monkeypatch):
     )
     with pytest.raises(VerificationError, match=r"the stage update_in_place: .*--disable update_in_place"):
         exportslim.verify(program, wrong)
+
+
+def test_an_input_whose_example_is_transposed_is_given_in_that_order():
+    program = export(lambda m, x: x + 1, randn(2, 4, 3).mT)
+    assert not exportslim.verify(program, exportslim.lower(program), bisect=False).largest_error
