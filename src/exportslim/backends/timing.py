@@ -54,14 +54,14 @@ X86 = Rates(
     permuted_byte=0.1,
 )
 
-# From the instructions that a Cortex-A76 executes, at five a nanosecond.
+# Estimated from the instructions that a Cortex-A76 executes, at five a nanosecond.
 NEON = Rates(
     product={
         Precision.FLOAT: 0.034,
-        Precision.WEIGHT_INT8: 0.04,
-        Precision.DYNAMIC_INT8: 0.009,
-        Precision.STATIC_INT8: 0.009,
-        Precision.INT4: 0.012,
+        Precision.WEIGHT_INT8: 0.044,
+        Precision.DYNAMIC_INT8: 0.011,
+        Precision.STATIC_INT8: 0.01,
+        Precision.INT4: 0.018,
     },
     depthwise=0.1,
     unvectorized=0.8,

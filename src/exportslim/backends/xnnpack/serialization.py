@@ -126,9 +126,12 @@ def _digest(data: Any) -> str:
 
 
 def _description(operation: Operation) -> str:
-    """Return all that decides how XNNPACK packs an operation's weights."""
+    """Return all that decides how XNNPACK packs an operation's weights.
+
+    The bias is left out, since the cache appends its key to the filter's.
+    """
     parts: list[object] = [operation.kind, operation.attributes]
-    for value in (*operation.inputs, operation.output):
+    for value in (*operation.inputs[:2], operation.output):
         quantization = value.quantization
         if isinstance(quantization, Scales):
             parts.append(_digest(bytes_by_element(quantization.values).numpy().data))
