@@ -24,6 +24,7 @@ from exportslim.graph.sizes import Shape
 from exportslim.graph.spans import Grid, Region, cutting_order
 from exportslim.ops import effects
 from exportslim.ops.families import SLICES, value_operands
+from exportslim.ops.half import widens_for_a_layer
 from exportslim.ops.qdq import is_dequantize, is_fused_conversion
 from exportslim.ops.work import Kind, Work, movement, work_of
 
@@ -55,8 +56,8 @@ class Costs:
         return self._static[node]
 
     def is_weight(self, node: Node) -> bool:
-        """Whether the node is static, or the dequantized form of something static."""
-        return all(map(self.is_static, node.all_input_nodes if is_dequantize(node) else [node]))
+        """Whether the node is static, or the dequantized or widened form of something static."""
+        return all(map(self.is_static, node.all_input_nodes if _expands_a_weight(node) else [node]))
 
     def is_external(self, node: Node) -> bool:
         """Whether the node is an external weight, or is computed from those and constants alone."""
@@ -95,7 +96,7 @@ class Costs:
             return False
         may_never_run = self.editor.caller(node.graph) is not None
         safe = effects.is_pure(node) and not (may_never_run and effects.can_fail(node))
-        return safe and not is_dequantize(node) and not too_much_to_fold(node)
+        return safe and not _expands_a_weight(node) and not too_much_to_fold(node)
 
     # ---- costs, for one run of the graph that the node is in
 
@@ -105,7 +106,9 @@ class Costs:
         return cost
 
     def of(self, node: Node) -> float:
-        work = None if is_fused_conversion(node) or self._materializes_a_slice(node) else work_of(node)
+        is_packed = widens_for_a_layer(node) and self.is_weight(node)
+        is_free = is_packed or is_fused_conversion(node) or self._materializes_a_slice(node)
+        work = None if is_free else work_of(node)
         return self.of_work(work) if work else 0
 
     def _materializes_a_slice(self, node: Node) -> bool:
@@ -172,3 +175,8 @@ class Costs:
         sliced = [(Kind.SLICE, value_of(x)) for x in flow.values(Role.SLICED)]
         stacked = [(Kind.COPY, value) for value in tensors_of(flow.call)[flow.carries :]]
         return sum(self.of_work(movement(kind, value.dtype, value.shape)) for kind, value in sliced + stacked)
+
+
+def _expands_a_weight(node: Node) -> bool:
+    """Return whether the call gives a layer floats that the file should keep in fewer bits."""
+    return is_dequantize(node) or widens_for_a_layer(node)

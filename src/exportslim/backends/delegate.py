@@ -4,7 +4,7 @@ Lowering derives the rest: which calls form regions, the order in which they run
 call that stays outside.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -60,6 +60,10 @@ class Delegate(Protocol):
     @property
     def most_arguments(self) -> int:
         """The number of inputs and results that one call may have."""
+
+    @property
+    def widened_dtypes(self) -> Collection[torch.dtype]:
+        """The 16-bit floats that it has no kernels for. Their arithmetic is done in float32."""
 
     @property
     def passes(self) -> Mapping[str, Callable[[Any], None]]:

@@ -27,6 +27,7 @@ from exportslim.graph.nodes import (
 )
 from exportslim.ops import AxisRule, effects, rule_of
 from exportslim.ops.families import SLICES
+from exportslim.ops.half import is_widening
 from exportslim.ops.qdq import is_dequantize
 from exportslim.ops.rule import Rule
 from exportslim.ops.sites import Site, sites_of
@@ -105,7 +106,7 @@ class Context:
 
         A weight that others read too stays, and so its changed form needs room of its own.
         """
-        stored = source_of(weight) if is_dequantize(weight) else weight
+        stored = source_of(weight) if is_dequantize(weight) or is_widening(weight) else weight
         return not (self._is_shared(weight) or self._is_shared(stored)) or bytes_of(stored) <= self.room
 
     def _is_shared(self, node: Node) -> bool:

@@ -36,6 +36,7 @@ from exportslim.lowering.stages.optimization import (
     optimize_for_delegate,
     optimize_leftovers,
 )
+from exportslim.lowering.stages.precision import widen
 from exportslim.lowering.stages.result import result_of
 from exportslim.lowering.stages.state import (
     place_state,
@@ -54,6 +55,7 @@ FRONT = [
     unify_state,
     fold_items,
     split_state,
+    widen,
     optimize,
     store_state,
     look_up_integers,

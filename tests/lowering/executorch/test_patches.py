@@ -54,9 +54,12 @@ def resize_carries():
 
 
 def make_room_for_views():
+    class Loose(exir.passes.sym_shape_eval_pass.ConstraintBasedSymShapeEvalPass):
+        """ExecuTorch's own bounds, which are looser than ours."""
+
     model = Model(lambda m, x: x.flatten(0, 2).cumsum(0).view(x.shape).cumsum(1))
     side = 2 * Dim("half", min=2, max=12)
-    pte = lowered(export(model, randn(2, 6, 6, 5), dynamic=[{1: side, 2: side}]))
+    pte = lowered(export(model, randn(2, 6, 6, 5), dynamic=[{1: side, 2: side}]), sym_shape_eval_pass=Loose())
     assert_runs_like(model, pte, [(randn(2, 4, 4, 5),)])
     return True
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Node
 
 from exportslim.backends.delegate import Compiled
@@ -41,6 +42,7 @@ class XnnpackDelegate:
     stock_target = "xnnpack-stock"
     call_cost = BOUNDARY_COST
     most_arguments = 4096
+    widened_dtypes = (torch.bfloat16,)
 
     prepare = staticmethod(nhwc.expose_boundary_formats)
     is_pinned = staticmethod(nhwc.is_at_boundary)

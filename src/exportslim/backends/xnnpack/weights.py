@@ -12,6 +12,7 @@ from exportslim.graph import sizes
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import arguments, dtype_of, is_tensor, name_of, shape_of, source_of
 from exportslim.ops.families import PERMUTES, is_reshape, order_of
+from exportslim.ops.half import HALVES, MAY_BE_HALF, fits_float16, is_widening
 from exportslim.ops.qdq import is_dequantize, packed_nibbles
 from exportslim.ops.scaling import by_block, scaling_of
 
@@ -25,12 +26,14 @@ class Weight:
     Attributes:
         scales: Of the codes' rank. Each of its sizes divides theirs.
         bits: The fewest that the declared range of the codes needs, of 4, 8 and 32.
+        may_be_half: Whether float32 data came from 16 bits, and so may be stored in them again.
     """
 
     data: torch.Tensor
     data_file: DataFile | None = None
     scales: torch.Tensor | None = None
     bits: int = 32
+    may_be_half: bool = False
 
     def permute(self, order: Sequence[int]) -> "Weight":
         scales = None if self.scales is None else self.scales.permute(*order)
@@ -55,6 +58,15 @@ class Weight:
 
     def as_floats(self, dtype: torch.dtype) -> Value:
         return Value(self.data.shape, dtype, None, lambda: self.dequantized().to(dtype), self.data_file)
+
+    def as_filter(self, dtype: torch.dtype, axis: int = 0) -> Value:
+        """Return floats for a layer that computes in ``dtype``. Its output channels lie along ``axis``.
+
+        XNNPACK widens a float16 filter once, as it packs it, so 16-bit weights stay so in the file.
+        """
+        is_half = self.scales is None and (self.may_be_half or self.data.dtype in HALVES)
+        may_narrow = is_half and dtype == torch.float32 and not (self.data_file or self.data.is_meta)
+        return self.as_floats(torch.float16 if may_narrow and fits_float16(self.data, axis) else dtype)
 
     def as_int8(self, axis: int = 0, may_be_affine: bool = False) -> Value:
         """Return the codes with a scale for each output channel, which lie along ``axis``."""
@@ -84,17 +96,20 @@ def weight_of(emitter: Emitter, node: object) -> Weight | None:
 
 def _stored(editor: Editor, node: Node) -> Weight | None:
     if (tensor := editor.stored(node)) is not None:
-        tag, is_named = editor.external_tag(node), node.meta.get("custom", {}).get("external_by_name")
+        tag, custom = editor.external_tag(node), node.meta.get("custom", {})
+        name = editor.state_name(node) if custom.get("external_by_name") else None
         return Weight(
-            tensor.detach(), DataFile(tag, editor.state_name(node) if is_named else None) if tag else None
+            tensor.detach(), DataFile(tag, name) if tag else None, may_be_half=MAY_BE_HALF in custom
         )
     is_permute = name_of(node) in PERMUTES
-    if not (is_permute or is_reshape(node) or is_dequantize(node) or _is_copy(node)):
+    if not (is_permute or is_reshape(node) or is_dequantize(node) or is_widening(node) or _is_copy(node)):
         return None
     if (weight := _stored(editor, source_of(node))) is None:
         return None
     if is_dequantize(node):
         return _with_scales(editor, node, weight)
+    if is_widening(node):
+        return weight
     if dtype_of(node) != dtype_of(source_of(node)):  # whoever reads these floats applies the scales
         return replace(weight, scales=torch.ones([1] * weight.data.dim()), bits=8)
     return weight.permute(order_of(node)) if is_permute else _reshaped(weight, shape_of(node))

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from exportslim.graph import private, sizes
 from exportslim.graph.nodes import arguments, name_of, tensors_of, value_of
+from exportslim.lowering.private import outside_tracing
 
 Given: TypeAlias = dict[str, Any]  # These are a call's arguments by name, with fake tensors for nodes.
 
@@ -82,6 +83,18 @@ def _mask_is_larger(given: Given) -> bool:
 
 def _is_half(given: Given) -> bool:
     return _tensors(given)[0].dtype in _HALVES and given.get("dtype") in (None, *_HALVES)
+
+
+def _compares_with_a_finer_number(given: Given) -> bool:
+    x, number = given["self"], given["other"]
+    if not isinstance(number, int | float) or not isinstance(x, Tensor) or x.dtype not in _HALVES:
+        return False
+    return not math.isnan(number) and rounded_to(x.dtype, number) != number
+
+
+def rounded_to(dtype: torch.dtype, number: float) -> float:
+    with outside_tracing():
+        return torch.tensor(float(number), dtype=torch.float32).to(dtype).item()
 
 
 def _narrows_an_operand(given: Given) -> bool:
@@ -224,6 +237,9 @@ LONG_QUOTIENT = Limit("div", _IN_DOUBLE, _truncates_longs)
 LONG_FMOD = Limit("fmod", _IN_DOUBLE, lambda x: common_dtype(x) is torch.int64)
 LONG_POWER = Limit("pow", _IN_DOUBLE, _is_on_signed_integers)
 LONG_ROUNDING = Limit("floor ceil trunc", _IN_DOUBLE, lambda x: x["self"].dtype is torch.int64)
+UNROUNDED_NUMBER = Limit(
+    "eq ne lt le gt ge", "does not round a number to 16 bits", _compares_with_a_finer_number
+)
 POOLED_NAN = Limit("max_pool2d_with_indices", "skips NaN", lambda x: x["self"].is_floating_point())
 SIGN_OF_NAN = Limit("sign", "gives NaN for NaN", lambda x: x["self"].is_floating_point())
 ABS_OF_ZERO = Limit("abs", "keeps the sign of a negative zero", lambda x: x["self"].is_floating_point())

@@ -29,7 +29,7 @@ def unify_state(job: Job) -> None:
 @stage(is_optional=True, belongs_to="layout")
 def split_state(job: Job) -> None:
     """Make a buffer of each part of one that is only used part by part."""
-    if _may_store_otherwise(job):
+    if may_store_otherwise(job):
         job.programs = storage.with_state_split(job.programs)
         job.manager.survey(job.programs.values())
 
@@ -37,7 +37,7 @@ def split_state(job: Job) -> None:
 @stage(is_optional=True, belongs_to="layout")
 def store_state(job: Job) -> None:
     """Store each buffer in the form in which it is cheapest to read and to update."""
-    if _may_store_otherwise(job):
+    if may_store_otherwise(job):
         permuted = storage.with_state_permuted(job.manager, job.programs)
         job.programs = storage.with_state_in_rows(job.manager, permuted)
 
@@ -70,6 +70,6 @@ def _allocates_state(job: Job) -> bool:
     return all(config.allocates_state(job.config, method) for method in job.request.methods)
 
 
-def _may_store_otherwise(job: Job) -> bool:
+def may_store_otherwise(job: Job) -> bool:
     """Return whether no application can see a buffer, and the methods are functional early enough."""
     return bool(job.request.delegate) and _allocates_state(job) and not config.is_state_visible(job.config)

@@ -88,7 +88,11 @@ def convolution(g: Emitter, node: Node) -> Value:
 
     def filter_of(weight: Weight, axis: int = 0) -> Value:
         if x.dtype in FLOATS:
-            return weight.as_floats(dtype_of_filter(g, x))
+            return (
+                weight.as_floats(torch.float32)
+                if HALF_FILTERS in g.lacking
+                else weight.as_filter(x.dtype, axis)
+            )
         require(weight.scales is not None, "it mixes floats with quantized tensors")
         return weight.as_int8(axis, may_be_affine=isinstance(x.quantization, Affine))
 

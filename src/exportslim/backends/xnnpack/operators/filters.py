@@ -32,7 +32,7 @@ def filtered(
         inputs.append(
             _integer_bias(x.quantization, filter_, bias)
             if isinstance(x.quantization, Affine)
-            else bias.as_floats(filter_.dtype if filter_.dtype in FLOATS else torch.float32)
+            else bias.as_floats(torch.float16 if x.dtype == filter_.dtype == torch.float16 else torch.float32)
         )
     if isinstance(x.quantization, Dynamic):
         return g.append(kind, inputs, Value(shape, dtype), **attributes)

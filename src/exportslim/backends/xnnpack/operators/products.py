@@ -76,7 +76,7 @@ def _by_weight(g: Emitter, node: Node, x: Value, weight: Weight, bias: Weight | 
         require(weight.scales is not None, "it mixes floats with quantized tensors")
         filter_ = weight.as_int8(may_be_affine=True)
     elif not _stays_in_integers(weight):
-        filter_ = weight.as_floats(x.dtype)
+        filter_ = weight.as_filter(x.dtype)
     elif x.dtype == torch.float32 and weight.is_int8_by_channel():
         filter_ = weight.as_int8()
     else:

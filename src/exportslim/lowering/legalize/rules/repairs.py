@@ -191,6 +191,11 @@ def _already_whole(operator: Any, given: Given) -> Tensor:
     return given["self"].clone()
 
 
+@repairs(limits.UNROUNDED_NUMBER)
+def _with_the_number_rounded(operator: Any, given: Given) -> Tensor:
+    return operator(given["self"], limits.rounded_to(given["self"].dtype, given["other"]))
+
+
 @repairs(limits.POOLED_NAN)
 def _by_gathered_windows(operator: Any, given: Given) -> Any:
     return pooling.max_pool2d_with_indices(*given.values())
