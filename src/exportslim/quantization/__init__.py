@@ -20,7 +20,8 @@ from exportslim.errors import InputError
 from exportslim.extras import require_executorch, require_extra
 from exportslim.graph.signature import check_is_program
 from exportslim.isolation import isolated
-from exportslim.quantization.holdout import calls_for
+from exportslim.quantization.divergence import kl_divergence
+from exportslim.quantization.holdout import calls_for, unmeasured_calls_for
 from exportslim.quantization.progress import open_progress
 from exportslim.report import Report
 from exportslim.verification.execution import Programs
@@ -48,9 +49,11 @@ def quantize(
     *,
     inputs: Any = None,
     max_error: float = 0.02,
-    metric: Callable[[Any, Any], Any] | None = None,
+    metric: Callable[[Any, Any], Any] | str | None = None,
     scheme: str = "auto",
     prefer: str = "speed",
+    spare: float = 0,
+    measure: bool = True,
     disable: Collection[str] = (),
     progress: Callable[[str], object] | None = None,
 ) -> Quantized[P]:
@@ -65,9 +68,14 @@ def quantize(
         max_error: The largest relative L2 distance of any float output from the float program's.
         metric: Replaces that distance. It takes the float outputs and the quantized outputs of one
             call and returns a number, whose mean over the calls must be within ``max_error``.
+            ``kl_divergence`` names the mean KL divergence of the logits in the first output.
         scheme: ``auto`` chooses for each layer. ``dynamic_int8``, ``static_int8``, ``weight_int8``
             and ``int4`` apply to all layers, and raise ``QuantizationError`` above ``max_error``.
         prefer: ``speed`` or ``size``: what ``auto`` spends the error on.
+        spare: The share by which the weights of a named scheme may grow, so that the layers that
+            matter most take the next finer precision.
+        measure: False applies a named scheme without measuring its error, and so without a limit.
+            All inputs then calibrate. With none, each weight is rounded to its nearest value.
         disable: Names of passes, and of optional stages of lowering, to switch off.
         progress: Is called with a line for each step. By default a terminal shows a spinner.
     """
@@ -78,18 +86,28 @@ def quantize(
         raise InputError(f"max_error is {max_error!r}. Pass a number of 0 or more, such as 0.02 for 2%.")
     if prefer not in ("speed", "size"):
         raise InputError(f"prefer is {prefer!r}. Pass 'speed' or 'size'.")
+    metric = kl_divergence if metric == "kl_divergence" else metric
     if metric is not None and not callable(metric):
-        raise InputError(f"metric is {metric!r}. Pass a function of the float and the quantized outputs.")
+        raise InputError(
+            f"metric is {metric!r}. Pass 'kl_divergence', or a function of the float and quantized outputs."
+        )
+    if not isinstance(spare, Real) or not spare >= 0:
+        raise InputError(f"spare is {spare!r}. Pass a number of 0 or more, such as 0.25 for a quarter.")
+    if scheme == "auto" and (spare or not measure):
+        raise InputError("The scheme auto chooses by measuring. Name a scheme to use spare or measure=False.")
+    if inputs is None and not measure and (scheme == "static_int8" or spare):
+        raise InputError("Static ranges and spared layers come from calibration. Pass real calls as inputs.")
     require_extra("quantize", "torchao", ["torchao"])
     require_executorch()
     # Calibration needs autograd, whatever mode the caller is in.
     with torch.inference_mode(False), torch.no_grad():
-        calls = calls_for(program, inputs)
+        calls = calls_for(program, inputs) if measure else unmeasured_calls_for(program, inputs)
         from exportslim.quantization.steps import Quantizing, Request
 
         disabled = frozenset([disable] if isinstance(disable, str) else disable)
+        limit = float(max_error) if measure else None
         request = Request(
-            target, quantization, calls, float(max_error), metric, _SCHEMES[scheme], prefer, disabled
+            target, quantization, calls, limit, metric, _SCHEMES[scheme], prefer, float(spare), disabled
         )
         with tempfile.TemporaryDirectory() as folder, open_progress(progress) as shown:
             quantized, report = Quantizing(methods, request, Path(folder), shown).run()

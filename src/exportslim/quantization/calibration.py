@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate
 
 from exportslim.errors import summary_of
 from exportslim.graph.nodes import operator_of
+from exportslim.quantization.divergence import fisher_probe, logits_in
 from exportslim.quantization.integer_regions import Ranges
 from exportslim.quantization.layers import Layer
 from exportslim.quantization.statistics import LookupStatistics, ProductStatistics
@@ -45,10 +46,13 @@ class Calibration:
         execution: Execution,
         layers: Collection[Layer],
         ranges: Ranges,
-        output_norms: Mapping[tuple[str, int], float],
+        output_norms: Mapping[tuple[str, int], float] | None,
         calls: int,
     ):
-        """``output_norms`` has that of each float output, by method and position, over all ``calls``."""
+        """``output_norms`` has that of each float output, by method and position, over all ``calls``.
+
+        None means that the error is the KL divergence of the first output.
+        """
         self.generator = torch.Generator().manual_seed(0)
         self.products = {
             layer: ProductStatistics(layer, self.generator) for layer in layers if layer.products
@@ -77,11 +81,7 @@ class Calibration:
         state.update(before)
         with torch.enable_grad():
             outputs = self._execution.run(call.method, call.values, self._watch).outputs
-        probes = [
-            (outputs[position], self._signs(outputs[position]) / norm)
-            for (method, position), norm in self._output_norms.items()
-            if method == call.method
-        ]
+        probes = self._output_probes(call.method, outputs)
         probes += [(state[name], self._state_probe(name, old, state[name])) for name, old in before.items()]
         state.update({name: x.detach() for name, x in state.items()})
 
@@ -121,6 +121,16 @@ class Calibration:
 
     def _signs(self, like: Tensor) -> Tensor:
         return torch.randint(2, like.shape, generator=self.generator, dtype=like.dtype) * 2 - 1
+
+    def _output_probes(self, method: str, outputs: list[Any]) -> list[tuple[Tensor, Tensor]]:
+        if self._output_norms is None:
+            logits = logits_in(outputs)
+            return [(logits, fisher_probe(logits, self._signs(logits), self._calls))]
+        return [
+            (outputs[position], self._signs(outputs[position]) / norm)
+            for (name, position), norm in self._output_norms.items()
+            if name == method
+        ]
 
     def _state_probe(self, name: str, old: Tensor, new: Tensor) -> Tensor:
         """What a call writes matters to later calls about as much as all earlier writes did to the last."""

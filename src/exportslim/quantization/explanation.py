@@ -23,6 +23,8 @@ def explain_layer(
     is_float = chosen.precision is Precision.FLOAT
     if len(options) == 1:
         reason = "no call reached it with finite values" if has_kernel else "the target has no kernel for it"
+    elif is_named and any(each.bytes < chosen.bytes for each in options):
+        reason = "it is among the layers that matter most"
     elif is_named:
         reason = "the nearest to the scheme that the target has for it"
     elif next_best:

@@ -30,14 +30,12 @@ class Calls:
     all: list[Call]
     held_out: frozenset[int]
     remarks: list[str]  # what weakens an error that is measured on them
+    are_real: bool = True  # Otherwise they give only the sizes, and nothing is calibrated.
 
 
 def calls_for(programs: ExportedProgram | Programs, inputs: Any) -> Calls:
     methods = {"forward": programs} if isinstance(programs, ExportedProgram) else programs
-    if inputs is None:
-        found = [replace(example_call(each), method=name) for name, each in methods.items()]
-    else:
-        found = read_calls(programs, inputs, to_calibrate=True)
+    found = _given_or_examples(programs, inputs)
     held_out: list[int] = []
     # Calibration must then see the first call, which is like no other: a first token has huge activations.
     has_state = bool(written_by_any(methods))
@@ -52,6 +50,18 @@ def calls_for(programs: ExportedProgram | Programs, inputs: Any) -> Calls:
     for remark in calls.remarks:
         warnings.warn(remark, EvidenceWarning, stacklevel=3)
     return calls
+
+
+def unmeasured_calls_for(programs: ExportedProgram | Programs, inputs: Any) -> Calls:
+    """Return the calls with none held out, since no error is to be confirmed."""
+    return Calls(_given_or_examples(programs, inputs), frozenset(), [], are_real=inputs is not None)
+
+
+def _given_or_examples(programs: ExportedProgram | Programs, inputs: Any) -> list[Call]:
+    if inputs is not None:
+        return read_calls(programs, inputs, to_calibrate=True)
+    methods = {"forward": programs} if isinstance(programs, ExportedProgram) else programs
+    return [replace(example_call(each), method=name) for name, each in methods.items()]
 
 
 def _doubts(methods: Programs, calls: list[Call]) -> Iterator[str]:

@@ -134,12 +134,12 @@ def bytes_of(layer: Layer, precision: Precision) -> float:
 
 
 def worth_trying(
-    layer: Layer, estimates: Estimates, scheme: Precision | None, prefer: str
+    layer: Layer, estimates: Estimates, scheme: Precision | None, prefer: str, spares: bool
 ) -> list[Precision]:
     """Return the precisions to estimate. A coarser one must buy what the user prefers."""
     possible = estimates.precisions(layer)
     if scheme:
-        return [precision for precision in FALLBACKS[scheme] if precision in possible][:1]
+        return [precision for precision in FALLBACKS[scheme] if precision in possible][: 2 if spares else 1]
     finer = next((each for each in FALLBACKS[Precision.DYNAMIC_INT8] if each in possible), None)
     if finer is None:
         return possible
@@ -173,6 +173,14 @@ def options_of(
                     smoothing = smoothings.get(precision) if layer in smoothable else None
                     forms += [(precision, each) for each in dict.fromkeys([None, smoothing])]
             yield layer, [_option(layer, *form, estimates, known.get(layer)) for form in forms]
+
+
+def uncalibrated_options_of(
+    precisions: Mapping[Layer, Sequence[Precision]], estimates: Estimates
+) -> Iterator[tuple[Layer, list[Option]]]:
+    """Yield each layer's options, float first, with no estimate of their errors."""
+    for layer, coarser in precisions.items():
+        yield layer, [_option(layer, each, None, estimates, None) for each in (Precision.FLOAT, *coarser)]
 
 
 def _has_ranges(layer: Layer, ranges: Ranges) -> bool:

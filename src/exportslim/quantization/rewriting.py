@@ -93,14 +93,14 @@ class _Edit:
             if option.smoothing:
                 new = build.call(aten.mul.Tensor, new, build.constant(1 / option.smoothing.scales))
         else:
-            assert weight.offset is not None
             if option.precision in DYNAMIC_PRECISIONS and site.is_convolution:
                 source = self._dynamic_image(build, site, source)
             elif option.precision in DYNAMIC_PRECISIONS:
                 source = self._dynamic_input(build, site, source, option.smoothing)
             elif option.precision is Precision.STATIC_INT8 and site.input not in self._integers:
                 source = self._static_input(build, site, source)
-            bias = build.constant(weight.offset if site.bias is None else site.bias + weight.offset)
+            terms = [term for term in (site.bias, weight.offset) if term is not None]
+            bias = build.constant(torch.stack(terms).sum(0)) if terms else None
             if site.is_convolution or name_of(old) == "linear":
                 new = build.rebuild(old, {"input": source, "weight": dequantized, "bias": bias})
             else:

@@ -53,6 +53,20 @@ class Knapsack:
         return (new.variance - old.variance) / (self.objective(old) - self.objective(new))
 
 
+def smallest_plan(options: Mapping[Layer, Sequence[Option]], spare: float) -> Plan:
+    """Return each layer's smallest quantized form, and then spend a share more where it saves most error."""
+    quantized = {layer: each[1:] or each for layer, each in options.items()}
+    plan = {layer: min(each, key=lambda o: (o.bytes, o.variance)) for layer, each in quantized.items()}
+    best = (min(each, key=lambda o: (o.variance, o.bytes)) for each in quantized.values())
+    moves = [(plan[new.layer], new) for new in best if new.bytes > plan[new.layer].bytes]
+    left = spare * sum(option.bytes for option in plan.values())
+    for old, new in sorted(moves, key=lambda m: (m[1].variance - m[0].variance) / (m[1].bytes - m[0].bytes)):
+        if new.bytes - old.bytes <= left:
+            plan[new.layer] = new
+            left -= new.bytes - old.bytes
+    return plan
+
+
 @dataclass(frozen=True)
 class _Point:
     estimated: float

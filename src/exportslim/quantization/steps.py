@@ -1,6 +1,7 @@
 """From a float program to a quantized one: the order of the steps."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,17 +14,24 @@ from exportslim.lowering.state.names import with_state_in_buffers
 from exportslim.pipeline import schedule_for
 from exportslim.quantization import explanation
 from exportslim.quantization.calibration import Calibration
+from exportslim.quantization.divergence import kl_divergence
 from exportslim.quantization.holdout import Calls
 from exportslim.quantization.integer_regions import Ranges
 from exportslim.quantization.layers import find_layers
 from exportslim.quantization.measurement import Errors, Measurement, Metric, Reference
 from exportslim.quantization.methods import Method
-from exportslim.quantization.options import Estimates, Option, options_of, worth_trying
+from exportslim.quantization.options import (
+    Estimates,
+    Option,
+    options_of,
+    uncalibrated_options_of,
+    worth_trying,
+)
 from exportslim.quantization.preparation import prepared, with_layers_exposed
 from exportslim.quantization.progress import Progress
 from exportslim.quantization.pt2e import QuantizerRewriter
 from exportslim.quantization.rewriting import Rewriter
-from exportslim.quantization.search import Knapsack, Plan, estimated_error, search
+from exportslim.quantization.search import Knapsack, Plan, estimated_error, search, smallest_plan
 from exportslim.report import Report, join_reports
 from exportslim.report.quantization_facts import QuantizationFacts, Trial
 from exportslim.verification.execution import Execution, Programs
@@ -36,15 +44,19 @@ _WHOLE_ERROR = 0.02
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of ``quantize``, checked. No scheme means a choice for each layer."""
+    """The arguments of ``quantize``, checked. No scheme means a choice for each layer.
+
+    No ``max_error`` means that nothing is measured.
+    """
 
     target: Target
     quantization: Quantization
     calls: Calls
-    max_error: float
+    max_error: float | None
     metric: Metric | None
     scheme: Precision | None
     prefer: str
+    spare: float
     disable: frozenset[str]
 
 
@@ -62,14 +74,7 @@ class Quantizing:
         self._report = join_reports({name: [result.report] for name, result in results.items()})
         # The last methods that were within the limit, which are the best.
         self._fitting: Programs = {name: result.program for name, result in results.items()}
-        self._reference = Reference(self._fitting, request.calls, folder, progress)
-        if not self._reference.has_floats and request.metric is None:
-            raise InputError(
-                "The program has no float output to measure an error on. Return one, or pass metric=."
-            )
-        self._measure = Measurement(
-            self._reference, request.metric, request.target, request.disable, progress
-        )
+        self._measure, self._output_norms = self._run_in_float(folder)
 
         self._methods = [
             Method(name, prepared(manager.editor(program)), manager.written)
@@ -78,7 +83,8 @@ class Quantizing:
         layers, self._refused = find_layers(self._methods)
         self._estimates = Estimates(self._methods, request.calls, layers, request.quantization)
         self._precisions = {
-            each: worth_trying(each, self._estimates, request.scheme, request.prefer) for each in layers
+            each: worth_trying(each, self._estimates, request.scheme, request.prefer, request.spare > 0)
+            for each in layers
         }
 
         pt2e = None
@@ -87,7 +93,10 @@ class Quantizing:
             self._precisions |= {layer: [] for layer in pt2e.declined()}
 
         self._calibration = self._calibrate()
-        found = options_of(self._precisions, self._estimates, self._calibration)
+        if request.calls.are_real:
+            found = options_of(self._precisions, self._estimates, self._calibration)
+        else:
+            found = uncalibrated_options_of(self._precisions, self._estimates)
         self._options = dict(each for _, each in progress.track("Estimating each layer's error", found))
         floats = {layer: options[0] for layer, options in self._options.items()}
         self._float_time, self._float_bytes = self._time_of(floats), _bytes_of(floats)
@@ -101,14 +110,37 @@ class Quantizing:
         if request.scheme:
             plan = self._named_plan(request.scheme)
         else:
+            assert request.max_error is not None
             # Rounding was fitted to the calibration calls, so they alone cannot overrule the estimate.
             ceiling = math.inf if request.calls.held_out or request.metric else request.max_error
-            plan = search(self._knapsack, self._try, request.max_error, ceiling)
+            # The search takes errors to grow as distances do, and a divergence is the square of one.
+            power = 0.5 if request.metric is kl_divergence else 1
+            plan = search(
+                self._knapsack, lambda plan: self._try(plan) ** power, request.max_error**power, ceiling
+            )
         return self._fitting, replace(self._report, quantization=self._facts(plan))
+
+    def _run_in_float(
+        self, folder: Path
+    ) -> tuple[Measurement | None, Mapping[tuple[str, int], float] | None]:
+        """Return the measurement and the outputs' norms, or None for one that the request does not need."""
+        request = self._request
+        needs_norms = request.calls.are_real and request.metric is not kl_divergence
+        if request.max_error is None and not needs_norms:
+            return None, None
+        reference = Reference(self._fitting, request.calls, folder, self._progress)
+        if not reference.has_floats and request.metric is None:
+            raise InputError(
+                "The program has no float output to measure an error on. Return one, or pass metric=."
+            )
+        measure = None
+        if request.max_error is not None:
+            measure = Measurement(reference, request.metric, request.target, request.disable, self._progress)
+        return measure, reference.norms if needs_norms else None
 
     def _calibrate(self) -> Calibration:
         calls, operators = self._request.calls, self._request.quantization.integer_operators
-        layers = [layer for layer, precisions in self._precisions.items() if precisions]
+        layers = [layer for layer, precisions in self._precisions.items() if precisions and calls.are_real]
         static = [
             site
             for each in layers
@@ -121,7 +153,7 @@ class Quantizing:
         )
         ranges = Ranges([node for method in self._methods for node in method.nodes], static, operators)
         count = len(calls.all) - len(calls.held_out)
-        calibration = Calibration(execution, layers, ranges, self._reference.norms, count)
+        calibration = Calibration(execution, layers, ranges, self._output_norms, count)
         for index, call in self._progress.track("Calibrating", calls.all if layers else []):
             (calibration.skip if index in calls.held_out else calibration.add)(call)
         return calibration
@@ -138,6 +170,7 @@ class Quantizing:
         return self._estimates.other_time + sum(option.time for option in plan.values())
 
     def _try(self, plan: Plan) -> float:
+        assert self._measure and self._request.max_error is not None
         doing = f"Trial {len(self._trials) + 1}"
         self._progress.say(f"{doing}: rounding weights")
         programs = self._rewrite(plan)
@@ -154,10 +187,11 @@ class Quantizing:
         """Return each layer's most accurate form in the scheme, if that is within the limit."""
         if all(len(options) == 1 for options in self._options.values()):
             return self._knapsack.floats
-        plan = {
-            layer: min(each[1:] or each, key=lambda o: o.variance) for layer, each in self._options.items()
-        }
-        if (error := self._try(plan)) > self._request.max_error:
+        plan = smallest_plan(self._options, self._request.spare)
+        if self._request.max_error is None:
+            self._progress.say("Rounding weights")
+            self._fitting = self._rewrite(plan)
+        elif (error := self._try(plan)) > self._request.max_error:
             raise QuantizationError(
                 f"The scheme {scheme.value} makes an error of {error:.3g}, "
                 f"above max_error={self._request.max_error:g}. Most at fault: "
@@ -167,15 +201,16 @@ class Quantizing:
         return plan
 
     def _facts(self, chosen: Plan) -> QuantizationFacts:
-        request, calls, limit = self._request, self._request.calls, self._request.max_error
+        request, calls, measure = self._request, self._request.calls, self._measure
+        limit = math.inf if request.max_error is None else request.max_error
         exact = Errors(0, 0 if calls.held_out else None, 0)
         errors = next((errors for plan, errors in self._trials if plan is chosen), exact)
         remarks = [*calls.remarks, *sorted(self._calibration.remarks)]
         if chosen is self._knapsack.floats:
             least = min((errors.cautious for _, errors in self._trials), default=None)
             remarks.insert(0, explanation.why_nothing_fits(self._options, self._knapsack, limit, least))
-        if self._measure.obstacle:
-            remarks.append(f"The error was measured in PyTorch. {self._measure.obstacle}")
+        if measure and measure.obstacle:
+            remarks.append(f"The error was measured in PyTorch. {measure.obstacle}")
         is_named = request.scheme is not None
         layers = [
             explanation.explain_layer(
@@ -186,12 +221,12 @@ class Quantizing:
         return QuantizationFacts(
             scheme=request.scheme.value if request.scheme else "auto",
             max_error=_finite(limit),
-            error=errors.worst,
-            calibration_error=errors.calibration,
+            error=errors.worst if measure else None,
+            calibration_error=errors.calibration if measure else None,
             held_out_error=errors.held_out,
-            calibration_calls=len(calls.all) - len(calls.held_out),
+            calibration_calls=len(calls.all) - len(calls.held_out) if calls.are_real else 0,
             held_out_calls=len(calls.held_out),
-            is_measured_on_runtime=bool(self._trials) and not self._measure.obstacle,
+            is_measured_on_runtime=bool(measure and self._trials and not measure.obstacle),
             speedup=1 / self._share_of_time(chosen),
             float_bytes=self._float_bytes,
             bytes=_bytes_of(chosen),

@@ -68,7 +68,10 @@ def _weights(report: Record) -> Iterator[_Row]:
         yield "Weights", units.size(facts.bytes), f"In float32 they took {units.size(facts.float_bytes)}."
         allowed = "Any was" if facts.max_error is None else f"Up to {facts.max_error:g} was"
         meaning = f"The quantized program's outputs are this far from the float program's. {allowed} allowed."
-        yield "Quantization error", f"{facts.error:.3g}", meaning
+        if facts.error is None:
+            yield "Quantization error", "not measured", "Nothing says how far the outputs have moved."
+        else:
+            yield "Quantization error", f"{facts.error:.3g}", meaning
 
 
 def _file(facts: LoweringFacts) -> Iterator[_Row]:

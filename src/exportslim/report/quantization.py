@@ -40,10 +40,12 @@ def summary(facts: QuantizationFacts) -> Table:
         calls = units.counted(facts.held_out_calls, "call")
         rows.append([f"Error in {calls} held out", f"{facts.held_out_error:.3g}"])
     calls = units.counted(facts.calibration_calls, "call")
-    rows.append([f"Error in {calls} of calibration", f"{facts.calibration_error:.3g}"])
+    if facts.calibration_error is not None:
+        rows.append([f"Error in {calls} of calibration", f"{facts.calibration_error:.3g}"])
     rows += [["Note", remark] for remark in facts.remarks]
     where = "on the runtime" if facts.is_measured_on_runtime else "in PyTorch"
     note = f"An error compares whole outputs of the quantized program {where} with the float program's."
+    note = "" if facts.error is None else note
     return Table(f"Quantized with the scheme {facts.scheme}", ["Measure", "Result"], rows, note=note)
 
 

@@ -35,15 +35,15 @@ class QuantizationFacts:
 
     Attributes:
         max_error: None for no limit.
-        error: The worse of the next two.
+        error: The worse of the next two, or None if nothing was measured.
         speedup: Estimated, over the optimized float program.
         bytes: Of the layers' weights, as a file packs them.
     """
 
     scheme: str
     max_error: float | None
-    error: float
-    calibration_error: float
+    error: float | None
+    calibration_error: float | None
     held_out_error: float | None
     calibration_calls: int
     held_out_calls: int
