@@ -12,13 +12,12 @@ from exportslim.lowering.diagnostics.failures import explained
 from exportslim.lowering.job import Job, Stage
 from exportslim.lowering.lowered import Lowered
 from exportslim.lowering.request import Request
+from exportslim.lowering.stages.attention import bound_attention, loop_attention, skip_padding
 from exportslim.lowering.stages.delegation import (
-    bound_attention,
     compile_delegates,
     partition,
     record,
     run_partitioners,
-    skip_padding,
     to_edge,
     user_passes,
 )
@@ -59,6 +58,7 @@ FRONT = [
     optimize,
     store_state,
     look_up_integers,
+    loop_attention,
     outline,
     legalize,
 ]

@@ -129,6 +129,13 @@ def test_the_length_and_the_batch_may_be_dynamic():
     assert notes(lower_and_check(encoder(READERS["mean"]), inputs, dynamic=[axes, axes]).report.changes)
 
 
+def test_attention_over_the_real_positions_is_still_tiled(monkeypatch):
+    monkeypatch.setattr("exportslim.lowering.attention.tiling._LARGEST_WHOLE", 0)
+    monkeypatch.setattr("exportslim.lowering.attention.tiling._TILE_BYTES", 2048)
+    changes = lower_and_check(encoder(READERS["mean"], causal), calls()).report.changes
+    assert notes(changes) and "ran attention in tiles" in [change.text for change in changes]
+
+
 def test_a_hidden_size_that_equals_the_length_is_not_taken_for_it():
     model = encoder(lambda h, real: h[:, 0, :3], width=LENGTH)
     assert notes(lower_and_check(model, calls(width=LENGTH)).report.changes)

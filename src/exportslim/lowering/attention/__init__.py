@@ -28,6 +28,8 @@ def bound_attention(editor: Editor, kernels: Kernels) -> None:
     softmaxes = [node for node in graph.nodes if attention_around(node)]
     if not softmaxes:
         return
+    for size in [node for node in graph.nodes if operator_of(node) is windows.size]:
+        editor.symbols(graph).bind(size)  # An earlier stage may have made the number of positions one.
     expose_masks(editor, softmaxes)
     _erase_unused(editor)
     builder = SharingBuilder(editor, softmaxes[0], hoists=True)
@@ -35,7 +37,7 @@ def bound_attention(editor: Editor, kernels: Kernels) -> None:
     narrow_guards(bounds, softmaxes)
     for softmax in softmaxes:
         editor.focus = builder.origin = softmax
-        if attention := attention_around(softmax):
+        if (attention := attention_around(softmax)) and editor.symbols(graph).explain(softmax):
             _rewrite(editor, attention, bounds)
     _erase_unused(editor)
 

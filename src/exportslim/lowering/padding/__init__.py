@@ -27,7 +27,7 @@ from exportslim.lowering.padding.selection import KERNELS, select_positions
 from exportslim.ops.work import work_of
 
 _FEWEST_OPERATIONS = 20e6  # Below this, listing the positions would slow a full call down.
-_LEAST_SHARE = 0.5  # of the program's arithmetic
+_LEAST_SHARE = 0.5  # of the arithmetic outside attention, which must be in calls that skip positions
 
 
 def skip_padding(editor: Editor, kernels: Kernels) -> None:
@@ -39,8 +39,9 @@ def skip_padding(editor: Editor, kernels: Kernels) -> None:
     while masks := next((x for x in Masks.of(editor) if sizes.key(x.length) not in tried), None):
         tried.add(sizes.key(masks.length))
         demand, first = Demand(editor, masks), masks.attentions[0].softmax
-        saved = _arithmetic(site.node for site in demand.compact)
-        if saved < _LEAST_SHARE * _arithmetic(editor.module.graph.nodes):
+        products = {x.node for each in masks.attentions for x in (each.product, each.mix)}
+        saved = _arithmetic({site.node for site in demand.compact} - products)
+        if saved < _LEAST_SHARE * _arithmetic(set(editor.module.graph.nodes) - products):
             editor.journal.skipped(first, f"the padded positions are computed too: {demand.obstacle}")
         elif lacking := [name for name in KERNELS if not kernels.has(name)]:
             editor.journal.skipped(first, f"skipping the padded positions needs the kernel {lacking[0]}")

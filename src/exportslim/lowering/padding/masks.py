@@ -69,7 +69,8 @@ class Masks:
             steps = masking_steps(attention)
             if isinstance(steps, list) and _may_hide_padding(steps, early, ranges):
                 is_long = (planned_size(attention.length) or 0) >= _FEWEST_POSITIONS
-                if is_long and origin_of(editor, attention.values) is not Origin.STATE:
+                # Keys from a cache or an input are for bounded attention, which need not gather them.
+                if is_long and origin_of(editor, attention.values) is Origin.COMPUTED:
                     by_length[sizes.key(attention.length)].append((attention, steps))
         for found in by_length.values():
             inputs = frozenset[Node]().union(

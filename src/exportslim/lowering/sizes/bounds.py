@@ -5,18 +5,22 @@ each whole size, so one unbounded factor plans ``batch * length`` at the example
 then holds less than the tensor that it came from.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch.export import ExportedProgram
 
 from exportslim.graph import sizes
-from exportslim.graph.nodes import is_tensor, placeholders, shape_of
-from exportslim.graph.sizes import Size
+from exportslim.graph.journal import label_of, module_of, source_line_of
+from exportslim.graph.nodes import dtype_of, is_tensor, placeholders, shape_of
+from exportslim.graph.sizes import Shape, Size
 from exportslim.lowering import private
+from exportslim.report.lowering_facts import describe_call
 
 # The runtime holds a size in 32 bits. Larger bounds are artefacts, such as a slice's "to the end".
 _LARGEST_SIZE = 2**31 - 1
+_TOO_MANY_BYTES = 1e9
 
 
 def upper_bound(size: Size) -> int | None:
@@ -29,6 +33,22 @@ def planned_size(size: Size) -> int | None:
     if (bound := upper_bound(size)) is not None:
         return bound
     return private.upper_bound(size, _LARGEST_SIZE, use_examples=True)
+
+
+def planned_elements(shape: Shape) -> int:
+    return math.prod(planned_size(size) or sizes.hint(size) for size in shape)
+
+
+def warnings_of_memory(method: str, program: ExportedProgram) -> Iterator[str]:
+    """Yield a warning if the bounds of the dynamic sizes make one tensor take gigabytes."""
+    dynamic = [x for x in filter(is_tensor, program.graph.nodes) if not sizes.is_static(*shape_of(x))]
+    planned = {x: planned_elements(shape_of(x)) * dtype_of(x).itemsize for x in dynamic}
+    if planned and planned[largest := max(planned, key=planned.__getitem__)] > _TOO_MANY_BYTES:
+        call = describe_call(label_of(largest), module_of(largest), source_line_of(largest))
+        yield (
+            f"Method {method!r} plans {planned[largest] / 1e9:.1f} GB for the result of {call}, since "
+            "memory is planned for the largest call. Export with a lower Dim(name, max=...)."
+        )
 
 
 def warnings_of_bounds(method: str, program: ExportedProgram) -> Iterator[str]:

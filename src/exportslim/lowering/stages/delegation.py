@@ -1,23 +1,14 @@
 """The stages that take programs to the edge dialect, and hand their parts to a backend."""
 
-from collections.abc import Callable
-
 from torch.export import ExportedProgram
 
-from exportslim.analysis.attention import attention_around
 from exportslim.backends.registry import owner_of
-from exportslim.driver.context import blamed_on
 from exportslim.errors import InputError
-from exportslim.graph.editor import Editor
-from exportslim.lowering import attention, padding
 from exportslim.lowering.delegate.calls import compile_calls, with_regions_called
 from exportslim.lowering.delegate.partitioners import GuardedPartitioner, partitioned
 from exportslim.lowering.executorch.edge import in_edge_dialect, transformed
 from exportslim.lowering.job import Job, on_each_program, stage
-from exportslim.lowering.kernels import Kernels
 from exportslim.lowering.stages.invariants import is_compiled, is_edge, is_functional
-from exportslim.lowering.stages.optimization import decomposed_dialect
-from exportslim.report import make_report
 
 
 @stage(ensures=[is_edge, is_functional])
@@ -50,20 +41,6 @@ def record(job: Job) -> None:
         job.recorded[method] = copy if is_converted else in_edge_dialect(copy, job.request.compile_config)
 
 
-@stage(is_optional=True, belongs_to="attention")
-@on_each_program
-def skip_padding(job: Job, piece: str) -> ExportedProgram:
-    """Compute only the positions of a padded input that are read."""
-    return _around_attention(job, piece, padding.skip_padding)
-
-
-@stage(is_optional=True, belongs_to="attention")
-@on_each_program
-def bound_attention(job: Job, piece: str) -> ExportedProgram:
-    """Compute attention only where its mask lets it be read, and in tiles."""
-    return _around_attention(job, piece, attention.bound_attention)
-
-
 @stage()
 @on_each_program
 def partition(job: Job, piece: str) -> ExportedProgram:
@@ -89,18 +66,3 @@ def run_partitioners(job: Job) -> None:
 
     partitioners = {x: [guarded(x, each) for each in job.partitioners_of(x)] for x in job.programs}
     job.programs = partitioned(job.programs, partitioners, job.request.compile_config)
-
-
-def _around_attention(job: Job, piece: str, rewrite: Callable[[Editor, Kernels], None]) -> ExportedProgram:
-    """Apply a rewrite that brings in sizes from data. To the passes those would be barriers."""
-    program, target = job.programs[piece], job.target_of(piece)
-    if "attention" not in target.extra_passes or not any(map(attention_around, program.graph.nodes)):
-        return program
-    editor = job.editor(piece)
-    with blamed_on(rewrite.__name__, editor):
-        rewrite(editor, job.request.kernels)
-    notes = editor.journal.changes, editor.journal.reasons_for(set(editor.nodes()))
-    rewritten = editor.finish_program()
-    report = make_report(target, program.graph_module, rewritten.graph_module, *notes)
-    job.add_report(piece, report, decomposed_dialect(job, piece))
-    return rewritten

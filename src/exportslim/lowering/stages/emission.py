@@ -14,7 +14,7 @@ from exportslim.lowering.executorch.patches.shared_weights import serialized
 from exportslim.lowering.job import Job, stage
 from exportslim.lowering.kernels import kernels_in
 from exportslim.lowering.legalize.data_dependent import assume_inner_sizes_are_positive
-from exportslim.lowering.sizes.bounds import warnings_of_bounds
+from exportslim.lowering.sizes.bounds import warnings_of_bounds, warnings_of_memory
 from exportslim.lowering.stages.invariants import reads_back
 from exportslim.report.lowering_facts import SlowFallback
 from exportslim.report.tally import Tally
@@ -26,7 +26,7 @@ def diagnose(job: Job) -> None:
     job.edge_programs = {name: Editor(program).finish_program() for name, program in job.programs.items()}
     delegates, slow = facts.delegates_of(job.programs), list[SlowFallback]()
     for method, program in job.programs.items():
-        job.warnings += warnings_of_bounds(method, program)
+        job.warnings += [*warnings_of_bounds(method, program), *warnings_of_memory(method, program)]
         if job.request.delegate or job.partitioners_of(method):
             whole = sum(job.reports[method][0].rounds[0].after.values(), Tally())
             slow += slow_fallbacks(method, program, whole)

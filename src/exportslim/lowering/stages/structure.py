@@ -11,6 +11,7 @@ from exportslim.lowering.job import Job, stage
 from exportslim.lowering.legalize.decomposition import with_loops, with_wrappers_inlined
 from exportslim.lowering.legalize.rules.recurrent import RECURRENT_LAYERS
 from exportslim.lowering.prepare.external import with_chosen_weights_tagged, with_tagged_weights_chosen
+from exportslim.lowering.prepare.inputs import with_inputs_in_order
 from exportslim.lowering.prepare.subclasses import with_subclasses_unwrapped
 from exportslim.lowering.stages.invariants import is_edge, is_flat_for_own_delegate, is_whole
 
@@ -20,7 +21,9 @@ def prepare(job: Job) -> None:
     """Unwrap subclasses and wrappers, tag the external weights, and make every loop explicit."""
     for method, program in job.programs.items():
         keeps = _is_fixed_recurrence if job.partitioners_of(method) else lambda node: False
-        program = with_chosen_weights_tagged(with_subclasses_unwrapped(program), job.config)
+        program = with_chosen_weights_tagged(
+            with_subclasses_unwrapped(with_inputs_in_order(program)), job.config
+        )
         program = with_loops(with_wrappers_inlined(program), keeps, job.request.kernels)
         job.programs[method] = outlining.with_control_flow_exposed(program)
     job.config = with_tagged_weights_chosen(job.config, list(job.programs.values()))
