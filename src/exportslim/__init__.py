@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from exportslim.errors import (
     ExportslimError,
+    ExportWarning,
     InputError,
     LoweringError,
     LoweringWarning,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from exportslim.backends.registry import get_target
     from exportslim.backends.target import Target
     from exportslim.driver.manager import Result
+    from exportslim.frontend import Exported, export
     from exportslim.lowering import Lowered, lower
     from exportslim.ops import AxisRule, register_rule
     from exportslim.ops.checking import check_rule
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "AxisRule": "ops",
+    "Exported": "frontend",
     "Kind": "ops.work",
     "Lowered": "lowering",
     "Quantized": "quantization",
@@ -46,6 +49,7 @@ _HOMES = {
     "Work": "ops.work",
     "arm_semantic_key": "backends.arm.presets",
     "check_rule": "ops.checking",
+    "export": "frontend",
     "get_target": "backends.registry",
     "lower": "lowering",
     "optimize": "pipeline",
@@ -56,6 +60,8 @@ _HOMES = {
 
 __all__ = [
     "AxisRule",
+    "ExportWarning",
+    "Exported",
     "ExportslimError",
     "InputError",
     "Kind",
@@ -73,6 +79,7 @@ __all__ = [
     "Work",
     "arm_semantic_key",
     "check_rule",
+    "export",
     "get_target",
     "lower",
     "optimize",

@@ -37,6 +37,10 @@ class LoweringWarning(UserWarning):
     """The file was written, but may not load, take every input or run fast. The message says what to do."""
 
 
+class ExportWarning(UserWarning):
+    """The folder was written, but lacks something or is less sure than usual. The message says what to do."""
+
+
 def summary_of(error: BaseException) -> str:
     """Someone else's error in one line, to quote in one of ours."""
     first_line = str(error).strip().partition("\n")[0]

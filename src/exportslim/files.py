@@ -1,4 +1,4 @@
-"""Writing a file so that a failure or a signal leaves the old one as it was."""
+"""Writing a file or a folder so that a failure or a signal leaves the old one as it was."""
 
 import contextlib
 import functools
@@ -30,6 +30,39 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             f"Cannot write {path}: {error.strerror or error}. "
             "Name a file in a folder that exists, is writable and has room."
         ) from error
+
+
+@contextlib.contextmanager
+def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield an empty draft, which replaces the folder and all in it once the block has ended well."""
+    destination = Path(os.path.realpath(path))
+    draft, old = (
+        nearest_existing(destination.parent) / f".exportslim-{secrets.token_hex(8)}" for _ in range(2)
+    )
+    try:
+        with cleanup_before_termination():
+            try:
+                draft.mkdir()
+                if destination.exists():
+                    _copy_permissions(destination, draft)
+                yield draft
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                if destination.exists():
+                    destination.rename(old)
+                draft.rename(destination)
+            finally:
+                if old.exists() and not destination.exists():
+                    old.rename(destination)
+                for folder in (draft, old):
+                    shutil.rmtree(folder, ignore_errors=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror or error}. Name a folder that is writable and has room."
+        ) from error
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if each.exists())
 
 
 @contextlib.contextmanager

@@ -30,11 +30,20 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
+    export = _command(commands, "export", "turn a Hugging Face checkpoint into a folder for an app")
+    _add_checkpoint(export)
+    _add_lowering(export, f"{_TARGETS} (default: xnnpack)")
+    _add_comparison(export, "as a share of an output's largest value (default: 0.001)")
+    _add_quantization(
+        export, "KL divergence of a language model, or else relative L2 error (default: 0.02 for auto)"
+    )
+    _add_top(export)
+
     optimize = _command(commands, "optimize", "write a faster .pt2 or .pte, after verifying it")
     optimize.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="a .pt2 or a .pte")
     _add_model(optimize, f"{_TARGETS} (default: xnnpack, or generic for a float .pt2)")
     _add_verification(optimize)
-    _add_quantization(optimize)
+    _add_quantization(optimize, "relative L2 error in an output (default: 0.02)")
     _add_top(optimize)
 
     inspect = _command(commands, "inspect", "show where the work is, what would change and what would not")
@@ -87,9 +96,50 @@ def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
     return parser
 
 
+def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="CHECKPOINT", help="a name on the hub, or a folder")
+    parser.add_argument(
+        "-o",
+        "--output",
+        dest="folder",
+        type=Path,
+        required=True,
+        metavar="FOLDER",
+        help="a new or empty folder, or an earlier export",
+    )
+    parser.add_argument(
+        "--task", metavar="TASK", help="an unknown name lists them all (default: the checkpoint's)"
+    )
+    parser.add_argument(
+        "--context",
+        type=positive,
+        metavar="N",
+        help="the most tokens in a text (default: the model's, up to 2048 for text generation)",
+    )
+    parser.add_argument(
+        "--chunk", type=positive, metavar="N", help="the most tokens of a prompt in one call (default: 128)"
+    )
+    parser.add_argument(
+        "--image-size",
+        type=positive,
+        nargs=2,
+        metavar=("HEIGHT", "WIDTH"),
+        help="of the pixels (default: what the preprocessor makes of a square)",
+    )
+    parser.add_argument(
+        "--inputs",
+        dest="samples",
+        type=Path,
+        nargs="+",
+        metavar="PATH",
+        help="files or folders of your own texts, images or sound, to calibrate and verify on",
+    )
+    parser.add_argument("--revision", metavar="NAME", help="a branch, a tag or a commit on the hub")
+    parser.add_argument("--trust-remote-code", action="store_true", help="let the checkpoint's own code run")
+
+
 def _add_model(parser: argparse.ArgumentParser, targets: str) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.pt2", help="a file from torch.export.save")
-    parser.add_argument("--target", metavar="T", help=targets)
     parser.add_argument(
         "--import",
         dest="imports",
@@ -98,6 +148,11 @@ def _add_model(parser: argparse.ArgumentParser, targets: str) -> None:
         metavar="MODULE",
         help="first import a module, or a .py file, that registers operators or types; may be repeated",
     )
+    _add_lowering(parser, targets)
+
+
+def _add_lowering(parser: argparse.ArgumentParser, targets: str) -> None:
+    parser.add_argument("--target", metavar="T", help=targets)
     parser.add_argument(
         "--disable",
         action="append",
@@ -123,7 +178,7 @@ def _add_model(parser: argparse.ArgumentParser, targets: str) -> None:
     )
 
 
-def _add_quantization(parser: argparse.ArgumentParser) -> None:
+def _add_quantization(parser: argparse.ArgumentParser, error: str) -> None:
     parser.add_argument(
         "--quantize",
         nargs="?",
@@ -136,7 +191,7 @@ def _add_quantization(parser: argparse.ArgumentParser) -> None:
         "--max-error",
         type=_tolerance,
         metavar="X",
-        help="the largest relative L2 error that quantization may make in an output (default: 0.02)",
+        help=f"the most that quantization may cost, as the {error}",
     )
     parser.add_argument(
         "--prefer", choices=("speed", "size"), help="what quantization aims for (default: speed)"
@@ -150,12 +205,16 @@ def _add_verification(parser: argparse.ArgumentParser) -> None:
         metavar="CALLS",
         help="real calls in order: a .npz, .npy, .safetensors or .pt, or a folder (default: the example)",
     )
+    _add_comparison(parser, "relative to each element (default: what rounding does to the model)")
+
+
+def _add_comparison(parser: argparse.ArgumentParser, tolerance: str) -> None:
     parser.add_argument("--no-verify", dest="verify", action="store_false", help="do not compare results")
     parser.add_argument(
         "--tolerance",
         type=_tolerance,
         metavar="X",
-        help="the largest relative error to accept (default: what rounding does to the model)",
+        help=f"the largest error to accept, {tolerance}",
     )
 
 

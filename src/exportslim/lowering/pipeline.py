@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from exportslim.backends.target import Target
 from exportslim.driver.dumps import listing_of
@@ -96,10 +96,14 @@ def switches_of(target: Target) -> list[str]:
     return [*pass_names_of(target), *OPTIONAL_STAGES]
 
 
-def start(request: Request) -> Job:
-    known = list(dict.fromkeys(name for target in request.targets.values() for name in switches_of(target)))
-    if unknown := request.disabled.difference(known):
+def check_switches(disabled: frozenset[str], targets: Iterable[Target]) -> None:
+    known = list(dict.fromkeys(name for target in targets for name in switches_of(target)))
+    if unknown := disabled.difference(known):
         raise InputError(f"There is no pass {min(unknown)!r}. The passes and stages are: {', '.join(known)}.")
+
+
+def start(request: Request) -> Job:
+    check_switches(request.disabled, request.targets.values())
     manager = PassManager(
         request.methods.values(), max_constant_growth=request.max_constant_growth, dump_dir=request.dump_dir
     )

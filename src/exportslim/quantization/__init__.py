@@ -81,7 +81,7 @@ def quantize(
     """
     methods = _methods_of(program)
     target = get_target(target)
-    quantization = _quantization_of(target, scheme)
+    quantization = quantization_of(target, scheme)
     if not isinstance(max_error, Real) or not max_error >= 0:
         raise InputError(f"max_error is {max_error!r}. Pass a number of 0 or more, such as 0.02 for 2%.")
     if prefer not in ("speed", "size"):
@@ -123,7 +123,7 @@ def _methods_of(given: Any) -> Programs:
     return methods
 
 
-def _quantization_of(target: Target, scheme: str) -> Quantization:
+def quantization_of(target: Target, scheme: str) -> Quantization:
     if not isinstance(scheme, str) or scheme not in _SCHEMES:
         raise InputError(f"There is no scheme {scheme!r}. The schemes are: {', '.join(_SCHEMES)}.")
     if target.quantization is None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from exportslim.graph.journal import Note
+from exportslim.report.export_facts import ExportFacts
 from exportslim.report.lowering_facts import LoweringFacts
 from exportslim.report.quantization_facts import QuantizationFacts
 from exportslim.report.tally import Tally
@@ -42,6 +43,7 @@ class Record:
     lowering: LoweringFacts | None = None
     quantization: QuantizationFacts | None = None
     timing: Timing | None = None
+    export: ExportFacts | None = None
 
 
 def totals_of(rounds: Sequence[Round]) -> tuple[Tally, Tally]:

@@ -7,7 +7,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from exportslim.graph.journal import Note
-from exportslim.report import quantization, units
+from exportslim.report import export, quantization, units
 from exportslim.report.lowering_facts import MissingKernel, SlowFallback, Undelegated
 from exportslim.report.record import Record, Round, totals_of
 from exportslim.report.table import Table
@@ -120,7 +120,11 @@ def details(report: Record) -> list[Table]:
         kernels,
         stages,
     )
-    return [*quantization.tables(report.quantization), *(section(report) for section in in_order)]
+    return [
+        *export.tables(report.export),
+        *quantization.tables(report.quantization),
+        *(section(report) for section in in_order),
+    ]
 
 
 def _place(call: Undelegated | MissingKernel | SlowFallback) -> tuple[str, str, str]:
