@@ -37,7 +37,9 @@ def refused(tmp_path, monkeypatch):
 
 
 def configure(source, **changes):
-    (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | changes))
+    (source / "config.json").write_text(
+        json.dumps(json.loads((source / "config.json").read_text()) | changes)
+    )
 
 
 def answer(kind):
@@ -63,7 +65,8 @@ def test_what_the_hub_answers_is_explained(error, words, refused, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "words"), [("config.json", "no config.json"), ("model.*", "no weights"), ("tokenizer*", "no tokenizer")]
+    ("pattern", "words"),
+    [("config.json", "no config.json"), ("model.*", "no weights"), ("tokenizer*", "no tokenizer")],
 )
 def test_a_missing_file_is_named(pattern, words, source, refused):
     for file in source.glob(pattern):

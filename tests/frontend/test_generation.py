@@ -14,7 +14,8 @@ from tests.frontend import tiny
 
 TWO = {"num_hidden_layers": 2}
 FAMILIES = {
-    "gemma3_text": TWO | {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3_text": TWO
+    | {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
     "lfm2": TWO | {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
@@ -42,7 +43,9 @@ def test_the_command_writes_a_folder_that_the_stock_runner_generates_from(tmp_pa
     assert "> Why is the sky blue?" in capfd.readouterr().out
 
     facts = json.loads((app / "report.json").read_text())["export"]
-    assert facts["files"] == sorted(file.name for file in app.iterdir()) and "tokenizer.json" in facts["files"]
+    assert (
+        facts["files"] == sorted(file.name for file in app.iterdir()) and "tokenizer.json" in facts["files"]
+    )
     assert facts["is_file_compared"] and facts["largest_error"] < 1e-4
     assert transformers.AutoTokenizer.from_pretrained(app).chat_template == tiny.TEMPLATE
     assert tiny.method(app, "get_eos_ids")() == [2]
@@ -70,7 +73,12 @@ def test_four_bits_need_no_data_and_the_report_has_the_divergence(has_text, tmp_
     (text := tmp_path / "notes.txt").write_text("A few words of the user's own. " * 8, encoding="utf-8-sig")
     model, app = tiny.decoder(vocab_size=2048), tmp_path / "app"
     report = exportslim.export(
-        model, app, context=32, preprocessor=tiny.tokenizer(), quantize="int4", inputs=text if has_text else None
+        model,
+        app,
+        context=32,
+        preprocessor=tiny.tokenizer(),
+        quantize="int4",
+        inputs=text if has_text else None,
     ).report
     assert {layer.precision for layer in report.quantization.layers} >= {"int4", "dynamic_int8"}
     assert report.lowering.planned_bytes < 32 * 2048 * 4, "it computes the logits of every token"

@@ -36,7 +36,9 @@ def check_steps(model, app, sources):
 
 def whisper():
     sizes = {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 50, "max_target_positions": 16}
-    model = tiny.model_of("AutoModelForSpeechSeq2Seq", "whisper", **tiny.TOKENS, **HALVES, **sizes, decoder_start_token_id=1)
+    model = tiny.model_of(
+        "AutoModelForSpeechSeq2Seq", "whisper", **tiny.TOKENS, **HALVES, **sizes, decoder_start_token_id=1
+    )
     return model, transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1)
 
 
@@ -66,40 +68,70 @@ def test_a_translator_takes_any_length(tmp_path):
 
 @pytest.mark.parametrize(
     ("head", "family", "longest"),
-    [("SequenceClassification", "bert", 40), ("TokenClassification", "roberta", 39), ("QuestionAnswering", "distilbert", 40)],
+    [
+        ("SequenceClassification", "bert", 40),
+        ("TokenClassification", "roberta", 39),
+        ("QuestionAnswering", "distilbert", 40),
+    ],
 )
-def test_a_text_model_takes_any_length_and_token_types_where_the_tokenizer_gives_them(head, family, longest, tmp_path):
+def test_a_text_model_takes_any_length_and_token_types_where_the_tokenizer_gives_them(
+    head, family, longest, tmp_path
+):
     model = tiny.model_of(f"AutoModelFor{head}", family, **TEXT, **LABELS)
     names = ["input_ids", "attention_mask", *["token_type_ids"] * (family == "bert")]
     app = exported(tmp_path, model, tiny.tokenizer(model_input_names=names)).folder
     for length in (longest, 1):
-        call = [torch.randint(4, 99, (1, length)), torch.ones(1, length).long(), torch.randint(2, (1, length))]
+        call = [
+            torch.randint(4, 99, (1, length)),
+            torch.ones(1, length).long(),
+            torch.randint(2, (1, length)),
+        ]
         want = model(**dict(zip(names, call, strict=False))).to_tuple()
         tiny.assert_close(torch.stack(tiny.method(app)(*call[: len(names)])), torch.stack(want))
     assert head == "QuestionAnswering" or (app / "labels.txt").read_text("utf-8") == "no\nsí\n"
 
 
 def test_an_embedding_is_pooled_projected_and_normalized_as_the_checkpoint_says(tmp_path):
-    model, source, dense = tiny.model_of("AutoModel", "bert", **TEXT), tmp_path / "source", torch.nn.Linear(96, 8)
+    model, source, dense = (
+        tiny.model_of("AutoModel", "bert", **TEXT),
+        tmp_path / "source",
+        torch.nn.Linear(96, 8),
+    )
     settings = {
         "Pooling": {f"pooling_mode_{mode}": True for mode in ("lasttoken", "mean_tokens", "cls_token")},
-        "Dense": {"in_features": 96, "out_features": 8, "activation_function": "torch.nn.modules.activation.Tanh"},
+        "Dense": {
+            "in_features": 96,
+            "out_features": 8,
+            "activation_function": "torch.nn.modules.activation.Tanh",
+        },
         "Normalize": {},
     }
     for kind, each in settings.items():
         (source / kind).mkdir(parents=True)
         (source / kind / "config.json").write_text(json.dumps(each))
     safetensors.torch.save_file(dense.state_dict(prefix="linear."), source / "Dense" / "model.safetensors")
-    modules = [{"type": f"sentence_transformers.models.{kind}", "path": kind} for kind in ("Transformer", *settings)]
+    modules = [
+        {"type": f"sentence_transformers.models.{kind}", "path": kind} for kind in ("Transformer", *settings)
+    ]
     (source / "modules.json").write_text(json.dumps(modules))
 
     ids = torch.randint(4, 99, (1, 9))
-    (got,) = tiny.method(exported(tmp_path, model, tiny.tokenizer()).folder)(ids, (torch.arange(9)[None] < 6).long())
+    (got,) = tiny.method(exported(tmp_path, model, tiny.tokenizer()).folder)(
+        ids, (torch.arange(9)[None] < 6).long()
+    )
     states = model(ids[:, :6]).last_hidden_state
-    tiny.assert_close(got, F.normalize(dense(torch.cat([states[:, 0], states.mean(1), states[:, 5]], 1)).tanh()).detach())
+    tiny.assert_close(
+        got, F.normalize(dense(torch.cat([states[:, 0], states.mean(1), states[:, 5]], 1)).tanh()).detach()
+    )
 
 
-SEGFORMER = {"num_encoder_blocks": 1, "depths": [1], "hidden_sizes": [8], "num_attention_heads": [1], "sr_ratios": [2]}
+SEGFORMER = {
+    "num_encoder_blocks": 1,
+    "depths": [1],
+    "hidden_sizes": [8],
+    "num_attention_heads": [1],
+    "sr_ratios": [2],
+}
 SEGFORMER |= {"patch_sizes": [7], "strides": [4], "mlp_ratios": [2], "decoder_hidden_size": 8}
 
 

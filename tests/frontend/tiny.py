@@ -17,7 +17,9 @@ def tokenizer(**options):
     """One token for each printable ASCII character and the space, and more to fill the vocabulary."""
     pieces = [*SPECIAL, *map(chr, range(33, 127)), "Ġ", "Ċ", "ab"]
     pieces += [f"x{number}" for number in range(VOCABULARY - len(pieces))]
-    model = tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, [("a", "b")], unk_token="<unk>")
+    model = tokenizers.models.BPE(
+        {piece: n for n, piece in enumerate(pieces)}, [("a", "b")], unk_token="<unk>"
+    )
     inner = tokenizers.Tokenizer(model)
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = tokenizers.decoders.ByteLevel()
@@ -47,7 +49,9 @@ def method(folder, name="forward"):
 
 
 def logits_after(forward, tokens, start, chunk):
-    for ids, at in zip(tokens.split(chunk), torch.arange(start, start + len(tokens)).split(chunk), strict=True):
+    for ids, at in zip(
+        tokens.split(chunk), torch.arange(start, start + len(tokens)).split(chunk), strict=True
+    ):
         (logits,) = forward(ids[None], at)
     return logits
 

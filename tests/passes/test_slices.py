@@ -91,6 +91,20 @@ def test_a_slice_does_not_cross_a_join_where_that_would_copy_more_than_it_saves(
     assert "cost more than it saves" in rewrite.reasons("slices")
 
 
+@pytest.mark.parametrize("has_other_reader", [False, True])
+def test_a_slice_crosses_all_steps_of_dynamic_quantization_or_none(has_other_reader):
+    ops, int8, w = torch.ops.quantized_decomposed, (-128, 127, torch.int8), weight(64, 16)
+
+    def head(x):
+        parameters = ops.choose_qparams_per_token_asymmetric(x, torch.int8)
+        integers = ops.quantize_per_token(x, *parameters, *int8)
+        last = F.linear(ops.dequantize_per_token(integers, *parameters, *int8, torch.float32), w)[:, -1]
+        return (last, parameters[0]) if has_other_reader else last
+
+    rewrite = checked(head, randn(1, 8, 16))
+    assert elements(rewrite, *PRODUCTS) == [8 * 64 if has_other_reader else 64]
+
+
 def test_a_strided_slice_stays_after_a_quantize_and_goes_before_a_dequantize():
     assert unchanged(lambda x: q(x)[::2], randn(16, 8)).shapes(Q) == [(16, 8)]
     assert sliced(lambda x: dq(x)[::2], codes(16, 8)).shapes(DQ) == [(8, 8)]

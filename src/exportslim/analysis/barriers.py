@@ -27,6 +27,7 @@ from exportslim.graph.nodes import (
 from exportslim.ops import effects
 from exportslim.ops.qdq import chooses_parameters, is_conversion
 
+DYNAMIC_PARAMETERS = "its quantization parameters are computed as the program runs"
 _KEY = "exportslim_barrier"
 
 
@@ -69,8 +70,7 @@ def mark_barriers(editor: Editor, graph: Graph, trusted: frozenset[object]) -> N
             elif effects.is_random(node):
                 mark_barrier(node, "it draws random numbers")
             elif is_conversion(node) and any(map(_is_computed, inputs[1:])):
-                reason = "its quantization parameters are computed as the program runs"
-                mark_barrier(node, reason, holds_strides=False)  # a copy would break the QDQ pattern
+                mark_barrier(node, DYNAMIC_PARAMETERS, holds_strides=False)  # A copy would break the pattern.
         if effects.binds_a_symbol(node) or not all(map(symbols.explain, (node, *inputs))):
             mark_barrier(node, "its size depends on data", replaceable=not effects.binds_a_symbol(node))
         if effects.sets_memory_format(node) or (

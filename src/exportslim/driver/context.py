@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from torch.fx import Node
 
-from exportslim.analysis.barriers import barrier_of, mark_barrier, mark_barriers
+from exportslim.analysis.barriers import DYNAMIC_PARAMETERS, barrier_of, mark_barrier, mark_barriers
 from exportslim.analysis.costs import Costs
 from exportslim.backends.target import Target
 from exportslim.driver.cleanup import erase_unused
@@ -29,6 +29,7 @@ from exportslim.ops import AxisRule, effects, rule_of
 from exportslim.ops.families import SLICES
 from exportslim.ops.half import is_widening
 from exportslim.ops.qdq import is_dequantize
+from exportslim.ops.quantized import per_token
 from exportslim.ops.rule import Rule
 from exportslim.ops.sites import Site, sites_of
 
@@ -139,10 +140,14 @@ class Context:
         # A backend takes such a weight by name, and only where its layer reads it directly.
         return rule.leaving_alone({use.slot: x for use, x in operands_of(node) if self.costs.is_external(x)})
 
-    def sites(self) -> list[Site]:
+    def sites(self, opens_per_token: bool = False) -> list[Site]:
+        """Return every site. A pass that keeps the steps of dynamic quantization together may open them."""
+
         def find(node: Node) -> AxisRule | str:
             self.editor.focus = node
-            return self.rule(node)
+            barrier = barrier_of(node)
+            may_open = opens_per_token and (barrier is None or barrier.reason == DYNAMIC_PARAMETERS)
+            return (may_open and per_token(node)) or self.rule(node)
 
         return list(sites_of(self.editor.module, find))
 

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 from exportslim.backends.target import Target
@@ -39,7 +38,9 @@ class Request:
         ):
             raise InputError(f"The image size is {size!r}. Pass a height and a width in pixels.")
         for name in ("max_error", "tolerance"):
-            if (value := getattr(self, name)) is not None and not (isinstance(value, int | float) and value >= 0):
+            if (value := getattr(self, name)) is not None and not (
+                isinstance(value, int | float) and value >= 0
+            ):
                 raise InputError(f"{name} is {value!r}. Pass a number of 0 or more.")
         if self.prefer not in ("speed", "size"):
             raise InputError(f"prefer is {self.prefer!r}. Pass 'speed' or 'size'.")

@@ -48,7 +48,7 @@ def per_token(node: Node) -> AxisRule | None:
     """Return the rule of a step of dynamic quantization, in which each row has a scale of its own.
 
     It is not registered, since a pass could then put a slice between the steps, and a backend finds its
-    kernel by seeing them together.
+    kernel by seeing them together. A pass that moves them as one asks for the rule by name.
     """
     if "per_token" not in name_of(node) or not (is_conversion(node) or chooses_parameters(node)):
         return None

@@ -53,7 +53,7 @@ class Demand:
         self.reads: dict[Node, Reads] = collections.defaultdict(Reads)
         self.producers: dict[Node, Step] = {}
         self.reasons: dict[Node, str] = {}  # why a tensor that is partly read is computed whole
-        sites = [part for site in context.sites() for part in _parts(site)]
+        sites = [part for site in context.sites(opens_per_token=True) for part in _parts(site)]
         for site, _ in sites:
             if site.is_carry:  # it also reads from sites that come after it
                 self._read_whole(site)

@@ -14,9 +14,10 @@ from exportslim.analysis.min_cut import NO, YES, Choices
 from exportslim.driver.context import Context
 from exportslim.graph import sizes
 from exportslim.graph.journal import label_of
-from exportslim.graph.nodes import dtype_of, name_of
+from exportslim.graph.nodes import dtype_of, is_getitem, name_of, source_of
 from exportslim.graph.spans import Grid, Region, box_key, box_within, is_whole, shape_of_box
 from exportslim.ops.qdq import is_qdq_edge
+from exportslim.ops.quantized import per_token
 from exportslim.ops.sites import Port
 from exportslim.ops.work import work_of
 from exportslim.passes.slices.demand import Demand, Reads, Step
@@ -82,6 +83,9 @@ def _pay_for_slices(
     for group in askers.values():
         _, port, box = group[0]
         is_barred = any(not step.is_slice and is_qdq_edge(tensor, port.place.user) for step, port, _ in group)
+        is_barred |= _is_inside_dynamic_quantization(tensor) and not all(
+            step.is_slice for step, _, _ in group
+        )
         is_barred |= _rank_while_cropping(box) > max(context.target.max_rank, len(box))
         cost = math.inf if is_barred else frequency * context.costs.of_crop(dtype, port.shape, box)
         choices.pay(cost, choices.any_of(_choice(step) for step, _, _ in group), unless=producer or NO)
@@ -92,6 +96,11 @@ def _pay_for_slices(
             if not is_whole(inside, shape_of_box(piece)):
                 cost = frequency * context.costs.of_crop(dtype, shape_of_box(piece), inside)
                 choices.pay(math.inf if is_barred else cost, chosen=producer)
+
+
+def _is_inside_dynamic_quantization(tensor: Node) -> bool:
+    """A backend finds its kernel by seeing those steps together, so a slice crosses all of them or none."""
+    return per_token(source_of(tensor) if is_getitem(tensor) else tensor) is not None
 
 
 def _rank_while_cropping(box: Region) -> int:
