@@ -68,7 +68,7 @@ def test_each_stage_ensures_what_it_states(route):
     job = pipeline.start(request)
     for stage in pipeline.run(job, pipeline.stages_for(request)):
         assert [holds.__name__ for holds in stage.ensures if not holds(job)] == [], stage.name
-    assert_runs_like(model, job.buffer, calls)
+    assert_runs_like(model, bytes(job.pte), calls)
 
 
 def test_what_the_stages_ensure_is_false_before_them():

@@ -9,6 +9,7 @@ from torch.export import Dim
 import exportslim
 from exportslim import InputError, VerificationError
 from exportslim.runtime import get_runtime
+from exportslim.spooling import Spool
 from exportslim.verification import private
 from tests.verification.programs import export, randn
 
@@ -63,7 +64,9 @@ def test_each_method_is_checked_and_named():
         exportslim.verify(methods["up"], lowered)
 
     with pytest.raises(VerificationError, match="only the new program fails"):
-        exportslim.verify(methods, dataclasses.replace(lowered, buffer=b"not a program" * 9), bisect=False)
+        exportslim.verify(
+            methods, dataclasses.replace(lowered, pte=Spool.of(b"not a program" * 9)), bisect=False
+        )
 
 
 def test_weights_in_several_files_are_given_to_the_runtime():
@@ -129,7 +132,7 @@ def test_a_file_for_another_processor_is_not_blamed_for_a_nan_that_only_this_one
     program = export(lambda m, x: x + 1)
     lowered = exportslim.lower(program, "portable")
     drops_nan = exportslim.lower(export(lambda m, x: torch.where(x.abs() < 50, x + 1, 0)), "portable").buffer
-    here = dataclasses.replace(lowered, buffer=drops_nan)
+    here = dataclasses.replace(lowered, pte=Spool.of(drops_nan))
     target = dataclasses.replace(lowered.target, unchecked_on_host=lambda: "Its kernels are another's.")
     elsewhere, nan = dataclasses.replace(here, target=target), torch.full((3, 4), torch.nan)
     assert exportslim.verify(program, elsewhere).unchecked == ("Its kernels are another's.",)
@@ -157,7 +160,9 @@ def test_state_that_is_right_only_on_fresh_memory_is_a_fault():
     lowered = exportslim.lower(program)
     exportslim.verify(program, lowered)
     with pytest.raises(VerificationError, match="memory that was in use"):
-        exportslim.verify(program, dataclasses.replace(lowered, buffer=lower_stock(program)), bisect=False)
+        exportslim.verify(
+            program, dataclasses.replace(lowered, pte=Spool.of(lower_stock(program))), bisect=False
+        )
 
 
 def test_a_faulty_stage_of_lowering_is_named(monkeypatch):

@@ -16,8 +16,10 @@ from typing import Any, BinaryIO, cast
 import torch
 from torch.export import ExportedProgram
 
+from exportslim.cli import private
 from exportslim.errors import InputError, causes_of, summary_of
 from exportslim.files import atomic_write
+from exportslim.spooling import LARGE
 
 # Operators that torch's own quantization flow puts in a program, and the modules that register them.
 _KNOWN_NAMESPACES = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed"}
@@ -77,6 +79,9 @@ def load(path: Path, imports: Sequence[str] = ()) -> Archive:
     with _logged_errors() as logged:
         try:
             with path.open("rb") as file:  # by name, torch would mind the suffix
+                if path.stat().st_size >= LARGE and (mapped := private.load_mapped(file, path)):
+                    return Archive(*mapped)
+                file.seek(0)
                 program = torch.export.load(file, extra_files=extra_files)
         except Exception as error:
             causes = list(causes_of(logged[0] if logged else error))

@@ -3,9 +3,10 @@
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
@@ -14,8 +15,12 @@ from torch.fx import GraphModule, Node
 from exportslim.errors import InputError
 from exportslim.graph import origins, private
 from exportslim.graph.nodes import name_of, placeholders, returned
+from exportslim.spooling import LARGE, spooled
 
 STATE_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+_BLOCK = 1 << 22
+_WORTH_A_FILE = 1 << 18
 
 
 def is_plain(value: Any) -> bool:
@@ -39,10 +44,18 @@ def bytes_by_element(tensor: torch.Tensor) -> torch.Tensor:
     return dense.as_strided([dense.numel(), 1], [1, 1]).view(torch.uint8)
 
 
+def blocks_of_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """Yield the bytes of the elements in order. A strided tensor is copied only a block at a time."""
+    rows = max(_BLOCK * len(tensor) // tensor.nbytes, 1) if tensor.nbytes > _BLOCK else None
+    for block in tensor.detach().split(rows) if rows else [tensor]:
+        yield numpy.from_dlpack(bytes_by_element(block).flatten()).data
+
+
 def fingerprint_of(tensor: torch.Tensor) -> str:
     """Return a digest of a tensor's dtype, shape and elements."""
     digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
-    digest.update(bytes_by_element(tensor).numpy().data)
+    for block in blocks_of_bytes(tensor):
+        digest.update(block)
     return digest.hexdigest()[:16]
 
 
@@ -99,7 +112,7 @@ class Signature:
     def add(self, tensor: torch.Tensor, exclusive: bool) -> Node:
         """Return the placeholder of a new constant.
 
-        Its name comes from its content, so methods agree on it.
+        Its name comes from its content, so methods agree on it. In a large model it is mapped from a file.
         """
         name = f"folded_{fingerprint_of(tensor)}"
         if name in self._by_name and not exclusive and name not in self._external:
@@ -107,7 +120,14 @@ class Signature:
         while name in self._by_name:
             name += "_again"
         self.stored_bytes += tensor.nbytes
+        if self.stored_bytes >= LARGE and tensor.nbytes >= _WORTH_A_FILE and self._is_new_memory(tensor):
+            tensor = spooled(tensor)
         return self._insert(InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(f"c_{name}"), name), tensor)
+
+    def _is_new_memory(self, tensor: torch.Tensor) -> bool:
+        held = (private.storage_id(x) for x in self._stored.values() if is_plain(x))
+        is_ordinary = is_plain(tensor) and not (tensor.is_conj() or tensor.is_neg())
+        return is_ordinary and private.storage_id(tensor) not in held
 
     def add_external(self, spec: InputSpec, tensor: torch.Tensor) -> Node:
         """Return the placeholder of another program's external weight, whose name is its key in the file."""

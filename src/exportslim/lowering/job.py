@@ -15,6 +15,7 @@ from exportslim.lowering.executorch.config import BackendConfig
 from exportslim.lowering.flow.outlining import Piece
 from exportslim.lowering.request import Request
 from exportslim.report import Report
+from exportslim.spooling import Spool
 
 
 @dataclass
@@ -43,7 +44,8 @@ class Job:
     state_users: dict[str, list[str]] = field(default_factory=dict)
     emitted: Any = None
     is_patched: bool = False
-    buffer: bytes = b""
+    pte: Spool = field(default_factory=lambda: Spool.of(b""))
+    data_files: dict[str, Spool] = field(default_factory=dict)
     reports: dict[str, list[Report]] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)

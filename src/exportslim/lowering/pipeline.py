@@ -4,13 +4,19 @@ import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
+from torch.export import ExportedProgram
+
 from exportslim.backends.target import Target
 from exportslim.driver.dumps import listing_of
 from exportslim.driver.manager import PassManager
 from exportslim.errors import InputError
+from exportslim.graph.nodes import tensors_of
+from exportslim.graph.origins import copying_once
+from exportslim.graph.private import fake_mode_of
 from exportslim.lowering.diagnostics.failures import explained
 from exportslim.lowering.job import Job, Stage
 from exportslim.lowering.lowered import Lowered
+from exportslim.lowering.private import forget_calls_on_modules
 from exportslim.lowering.request import Request
 from exportslim.lowering.stages.attention import bound_attention, loop_attention, skip_padding
 from exportslim.lowering.stages.delegation import (
@@ -78,10 +84,18 @@ OPTIONAL_STAGES = [stage.name for stage in OWN_DELEGATE if stage.is_optional]
 
 def lower_request(request: Request) -> tuple[Lowered, list[str]]:
     """Return the result of all the stages, and the warnings for the user."""
-    job = start(request)
-    for _ in run(job, stages_for(request)):
-        pass
-    return result_of(job)
+    try:
+        with copying_once():
+            job = start(request)
+            for _ in run(job, stages_for(request)):
+                pass
+            return result_of(job)
+    finally:
+        forget_calls_on_modules(map(_fake_mode_of, request.methods.values()))
+
+
+def _fake_mode_of(program: ExportedProgram) -> object:
+    return fake_mode_of([x for node in program.graph.nodes for x in tensors_of(node)])
 
 
 def stages_for(request: Request) -> list[Stage]:

@@ -3,16 +3,19 @@
 The tests of the rules and of planned sizes call each of them, and so notice when one changes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from exportslim.graph.extremes import largest_value
+
+_HEAD = 16  # The first argument of a call lies among this many parts of its key.
 
 
 def upper_bound(size: torch.SymInt, limit: int, use_examples: bool) -> int | None:
@@ -61,3 +64,11 @@ def forget_unbound_symbols(fake_mode: Any) -> None:
     """ExecuTorch 1.4's passes leave data-dependent sizes unbound, and the next trace fails on them."""
     if fake_mode.shape_env:
         fake_mode.shape_env.pending_fresh_unbacked_symbols.clear()
+
+
+def forget_calls_on_modules(fake_modes: Iterable[Any]) -> None:
+    """Drop the calls of delegates from torch's caches, which would hold their weights for good."""
+    shape_envs = [mode.shape_env for mode in fake_modes if mode and mode.shape_env]
+    for cache in (FakeTensorMode.cache, *(each.fake_tensor_cache for each in shape_envs)):
+        for key in [key for key in cache if any(isinstance(x, torch.nn.Module) for x in key.key[:_HEAD])]:
+            del cache[key]

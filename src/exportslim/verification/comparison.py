@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Collection, Sequence
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -29,7 +30,7 @@ class Mismatch(ExportslimError):
     def meets_non_finite_values(self) -> bool:
         """Whether the original took, returned or wrote a NaN or an infinity in the calls so far."""
         pairs = zip(self.calls, self.reference.observations, strict=False)
-        values = (x for call, seen in pairs for x in (*call.values, *seen.values.values()))
+        values = (x for call, seen in pairs for x in chain(call.values, seen.values.values()))
         return any(isinstance(x, torch.Tensor) and not x.isfinite().all() for x in values)
 
 
@@ -57,7 +58,9 @@ class _CallComparison:
         if list(self._want.outputs) != list(self._got.outputs):
             self._fail(f"the results were {list(self._want.outputs)} and are {list(self._got.outputs)}")
         errors = []
-        for name in want | got:
+        for name in dict.fromkeys([*want, *got]):
+            if name in self._unknown and name not in got:
+                continue
             start = self._reference.unwritten(self._index, name)
             # State that only the new program has shows in later outputs, if it matters.
             if name in want or start is not None:

@@ -1,8 +1,7 @@
 """Running methods in PyTorch call after call, on a state of their own, with a look at any node."""
 
-import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -11,10 +10,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Interpreter, Node
 
-from exportslim.analysis.aliases import written_state
+from exportslim.analysis.aliases import viewed_by, written_state
 from exportslim.graph.control_flow import bodies_of, flow_of
 from exportslim.graph.journal import label_of
-from exportslim.graph.nodes import attribute_of, name_of, source_of
+from exportslim.graph.nodes import attribute_of, is_tensor, name_of, operator_of, placeholders, source_of
+from exportslim.graph.origins import deep_copy
+from exportslim.graph.private import storage_id
+from exportslim.graph.signature import is_plain
+from exportslim.ops.effects import is_known
 
 Programs: TypeAlias = Mapping[str, ExportedProgram]
 # A watcher takes a node, its arguments, and a function that runs it. It returns the node's value.
@@ -35,8 +38,9 @@ class Execution:
 
     Args:
         modules: Copies of the programs' graphs, to run in their place.
-        is_isolated: Whether to copy the weights too and write results back in place, as a program's module
-            does. Otherwise each write makes a new tensor, which autograd can follow.
+        is_isolated: Whether to write results back in place, as a program's module does, and to copy also
+            what an unknown operator might write. Otherwise each write makes a new tensor, which autograd
+            can follow.
 
     Attributes:
         state: The tensors that any method writes, by name, as the last call left them.
@@ -53,9 +57,8 @@ class Execution:
         written = written_by_any(programs)
         for method, program in programs.items():
             stored = stored_in(program)
-            stored |= private_copies(
-                {name: x for name, x in stored.items() if is_isolated or name in written}
-            )
+            at_risk = written | _exposed_to_unknown_code(program) if is_isolated else written
+            stored |= private_copies(_with_tied(stored, at_risk))
             self._stored[method] = stored
             self.state = {name: stored[name] for name in stored if name in written} | self.state
 
@@ -101,7 +104,7 @@ def written_by_any(programs: Programs) -> set[str]:
 
 def private_copies(values: Mapping[Any, Any]) -> dict[Any, Any]:
     """Return copies that have the originals' strides, and share memory with each other as those do."""
-    return copy.deepcopy(_detached(values))
+    return deep_copy(_detached(values))
 
 
 def graphs_called_by(node: Node) -> list[GraphModule]:
@@ -110,6 +113,27 @@ def graphs_called_by(node: Node) -> list[GraphModule]:
         return [_graph_given_to(node).graph_module]
     is_called_plainly = flow_of(node) or label_of(node).startswith(("wrap_", "invoke_", "switch"))
     return bodies_of(node) if is_called_plainly else []
+
+
+def _exposed_to_unknown_code(program: ExportedProgram) -> set[str]:
+    """Return the names of objects, and of the tensors that reach an operator whose schema may lie."""
+    unknown = filter(_runs_unknown_code, program.graph.nodes)
+    reached = viewed_by(x for node in unknown for x in node.all_input_nodes)
+    inputs = zip(placeholders(program.graph), program.graph_signature.input_specs, strict=True)
+    return {spec.target for node, spec in inputs if spec.target and (node in reached or not is_tensor(node))}
+
+
+def _runs_unknown_code(node: Node) -> bool:
+    if operator_of(node):
+        return not is_known(node)
+    return any(_runs_unknown_code(inner) for body in bodies_of(node) for inner in body.graph.nodes)
+
+
+def _with_tied(stored: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Return the values of these names, and those that share their memory."""
+    storages = {name: storage_id(x) for name, x in stored.items() if is_plain(x)}
+    named = {storage for name, storage in storages.items() if name in names}
+    return {name: x for name, x in stored.items() if name in names or storages.get(name) in named}
 
 
 def _graph_given_to(delegate_call: Node) -> ExportedProgram:

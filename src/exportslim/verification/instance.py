@@ -22,7 +22,7 @@ _BODY_NAMES = {"cond": ("the true branch", "the false branch"), "while_loop": ("
 
 
 class Instance(Execution):
-    """``start`` holds the program's own tensors, which are only read, and ``tensors`` the copies that run."""
+    """``start`` holds the program's own tensors, which are only read, and ``tensors`` those that run."""
 
     def __init__(self, program: ExportedProgram, guard: Guard | None = None):
         super().__init__({"forward": program}, is_isolated=True)

@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -16,6 +17,7 @@ from exportslim.verification.distance import opposite_zeros
 from exportslim.verification.execution import Execution
 from exportslim.verification.instance import Instance
 from exportslim.verification.on_runtime import Session
+from exportslim.verification.snapshots import BLOCK, Snapshots
 from exportslim.verification.trees import named_leaves
 
 _FORMATS = {
@@ -38,14 +40,15 @@ class Observation:
     """
 
     outputs: dict[str, Any]
-    written: dict[str, torch.Tensor]
+    written: Snapshots
     aliases: frozenset[tuple[str, str]] = frozenset()
     formats: dict[str, list[str]] = field(default_factory=dict)
     generator: torch.Tensor | None = None
 
     @property
-    def values(self) -> dict[str, Any]:
-        return self.outputs | self.written
+    def values(self) -> Mapping[str, Any]:
+        """The outputs and then the writes, each of which is rebuilt only when it is read."""
+        return ChainMap(cast(Any, self.written), self.outputs)
 
 
 class CallFailed(ExportslimError):
@@ -82,9 +85,9 @@ def observe(
                 )
             tensors = _tensors(outputs)
             inputs = _tensors(dict(zip(call.arguments, results.arguments, strict=True)))
-            written = _changed("input", call.arguments, inputs)
+            written = _changed("input", call.arguments, inputs, Snapshots())
             if with_state:
-                written |= _changed("state", instance.start, instance.tensors)
+                _changed("state", instance.start, instance.tensors, written)
             others = [(f"input {name}", x) for name, x in inputs.items()]
             others += [("the program's state", x) for x in instance.tensors.values()]
             others += [("an earlier call's output", x) for x in earlier]
@@ -109,7 +112,7 @@ def observe_file(
             returned = zip(names, results.outputs, strict=False)
             outputs = {name: _as_eager(value, want.outputs.get(name)) for name, value in returned}
             inputs = _tensors(dict(zip(call.arguments, results.arguments, strict=True)))
-            seen.append(Observation(outputs, _changed("input", call.arguments, inputs)))
+            seen.append(Observation(outputs, _changed("input", call.arguments, inputs, Snapshots())))
     return seen
 
 
@@ -126,8 +129,12 @@ def identical(a: Any, b: Any) -> bool:
         return type(a) is type(b) and (repr(a) == repr(b) if isinstance(a, float) else a == b)
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
+    if a.numel() > BLOCK and len(a) > 1 and is_plain(a) and is_plain(b):  # A difference ends it early.
+        return all(map(identical, a.tensor_split(2), b.tensor_split(2)))
+    if a.numel() > BLOCK and is_plain(a) and is_plain(b):
+        return identical(a[0], b[0])
     if is_plain(a) and is_plain(b) and torch.equal(bytes_by_element(a), bytes_by_element(b)):
-        return True  # the quick way, which every weight takes after every call
+        return True
     return bool(equal_elements(a, b).all())
 
 
@@ -139,8 +146,19 @@ def _tensors(values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
 
 
-def _changed(kind: str, start: Mapping[str, Any], now: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {f"{kind} {name}": x.clone() for name, x in now.items() if not identical(start[name], x)}
+def _changed(
+    kind: str, start: Mapping[str, Any], now: Mapping[str, torch.Tensor], kept: Snapshots
+) -> Snapshots:
+    """Add to the snapshots each tensor that differs from how it began."""
+    for name, x in now.items():
+        if not _is_same_memory(start[name], x) and not identical(start[name], x):
+            kept.add(f"{kind} {name}", start[name], x)
+    return kept
+
+
+def _is_same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether this is a weight that the program was lent, since it cannot write it."""
+    return is_plain(a) and is_plain(b) and a.is_set_to(b)
 
 
 def _aliases(

@@ -17,6 +17,7 @@ from exportslim.graph.control_flow import nodes_at_any_depth
 from exportslim.graph.nodes import attribute_of
 from exportslim.lowering import Lowered
 from exportslim.runtime import get_runtime
+from exportslim.spooling import Spool
 from exportslim.verification import private
 from exportslim.verification.calls import declared_inputs
 from exportslim.verification.execution import Results
@@ -40,8 +41,8 @@ def obstacle_to_running(lowered: Lowered) -> str | None:
         return f"The runtime on this machine has no {' and no '.join(lacking)}."
     if missing := missing_kernels(lowered.edge_programs, Kernels()):
         return f"The runtime on this machine cannot run {missing[0]}"
-    if lowered.data_files and "data_path" not in inspect.signature(runtime.load_program).parameters:
-        return f"This runtime's Python API takes no data file, and the result has {len(lowered.data_files)}."
+    if lowered.ptds and "data_path" not in inspect.signature(runtime.load_program).parameters:
+        return f"This runtime's Python API takes no data file, and the result has {len(lowered.ptds)}."
     return None
 
 
@@ -69,8 +70,8 @@ class Session(contextlib.ExitStack):
 
     def __init__(self, lowered: Lowered, shares_arenas: bool = False):
         super().__init__()
-        self._pte = lowered.buffer
-        self._data = private.merged_data(list(lowered.data_files.values())) if lowered.data_files else None
+        self._pte, self._data = lowered.pte, _one_data_file(lowered)
+        self._sources: list[bytes | str] = []  # The runtime reads them for as long as it lives.
         self._shares_arenas = shares_arenas or bool(shared_state_of(lowered))
         self._written_inputs = {name: _written_inputs(each) for name, each in lowered.edge_programs.items()}
         self._sizes = {name: _dynamic_integers(each) for name, each in lowered.edge_programs.items()}
@@ -96,17 +97,31 @@ class Session(contextlib.ExitStack):
         self._methods.clear()
 
     def _loader(self) -> Callable[[str], Any]:
-        if not self._shares_arenas:
-            module = private.load_module(self._pte, self._data)
-            return lambda method: functools.partial(module.run_method, method)
-        if self._data is None:
-            return private.load_program(self._pte).load_method
-        weights = Path(self.enter_context(tempfile.TemporaryDirectory()), "weights.ptd")
-        weights.write_bytes(self._data)
-        return private.load_program(self._pte, data_path=str(weights)).load_method
+        """Large files are mapped. Small ones go as bytes, which is how an app embeds them."""
+        files = [self._pte, *filter(None, [self._data])]
+        by_path = any(each.path for each in files) or (self._shares_arenas and self._data is not None)
+        self._sources = [self._path_of(each) if by_path else bytes(each) for each in files]
+        pte, data = self._sources[0], self._sources[1] if self._data else None
+        if self._shares_arenas:
+            return private.load_program(pte, **{"data_path": data} if data else {}).load_method
+        module = private.load_module(pte, data)
+        return lambda method: functools.partial(module.run_method, method)
+
+    def _path_of(self, data: Spool) -> str:
+        if data.path:
+            return data.path
+        path = Path(self.enter_context(tempfile.TemporaryDirectory()), "file")
+        path.write_bytes(bytes(data))
+        return str(path)
 
     def _unload(self) -> None:
         self._methods, self._load_method = {}, None
+
+
+def _one_data_file(lowered: Lowered) -> Spool | None:
+    """Return all the data files as one, since the runtime's Python API takes no more."""
+    files = list(lowered.ptds.values())
+    return private.merged_data(files) if len(files) > 1 else next(iter(files), None)
 
 
 @contextlib.contextmanager

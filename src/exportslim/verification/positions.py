@@ -20,7 +20,7 @@ from exportslim.verification.reference import Reference
 # By a tensor of state and one of its axes: whether each slot differs from how it began.
 _Slots: TypeAlias = dict[tuple[str, int], torch.Tensor]
 
-# State that advances by itself is filled call by call, and each call's observation holds a copy of it.
+# State that advances by itself is filled call by call, and each call's observation holds what changed.
 _MOST_REPEATS, _MOST_BYTES_OBSERVED = 64, 2**28
 
 
@@ -58,9 +58,14 @@ def unreached_slots(reference: Reference) -> set[str]:
 
 def _changed_slots(reference: Reference, seen: Observation) -> _Slots:
     found = {}
-    for name, value in seen.written.items():
+    for name in (name for name in seen.written if name.startswith("state")):
         start = reference.unwritten(0, name)
-        if name.startswith("state") and start.shape == value.shape:
+        if (positions := seen.written.changed_positions(name)) is not None:
+            for axis, indices in enumerate(torch.unravel_index(positions, start.shape)):
+                found[name, axis] = torch.zeros(start.shape[axis], dtype=torch.bool).index_fill_(
+                    0, indices, True
+                )
+        elif (value := seen.written[name]).shape == start.shape:
             changed = ~equal_elements(start, value)
             for axis, size in enumerate(value.shape):
                 found[name, axis] = changed.movedim(axis, 0).reshape(size, -1).any(1)
@@ -122,7 +127,7 @@ def _repeats_that_fill(reference: Reference, first: _Slots, before_last: _Slots,
         for key, slots in last.items()
         if key in first and key in before_last and slots.sum() > before_last[key].sum()
     ]
-    observed = sum(value.nbytes for value in reference.observations[-1].written.values())
+    observed = reference.observations[-1].written.nbytes
     return min(max(room, default=0), _MOST_REPEATS, _MOST_BYTES_OBSERVED // max(observed, 1))
 
 

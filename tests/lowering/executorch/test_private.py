@@ -17,9 +17,9 @@ def test_serializing_again_shows_edits_and_nothing_else():
 
     config = exir.ExecutorchBackendConfig()
     emitted = exir.to_edge(export(nn.Linear(4, 4), randn(2, 4))).to_executorch(config)
-    assert bytes(serialize_again(emitted, config, {})) == emitted.buffer
+    assert bytes(serialize_again(emitted, config, {})[0]) == emitted.buffer
     emitted.executorch_program.execution_plan[0].name = "renamed"
-    assert b"renamed" in bytes(serialize_again(emitted, config, {}))
+    assert b"renamed" in bytes(serialize_again(emitted, config, {})[0])
 
 
 def test_a_decomposed_program_reaches_the_edge_dialect_as_it_does_by_to_edge():

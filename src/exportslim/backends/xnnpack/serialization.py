@@ -4,6 +4,8 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import math
+from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as sc
 from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import serialize_xnnpack_binary
 from torch.torch_version import TorchVersion
 
+from exportslim.backends.private import WORTH_DEFERRING, deferred_bytes
 from exportslim.backends.xnnpack import private
 from exportslim.backends.xnnpack.subgraph import (
     HALF_FILTERS,
@@ -24,7 +27,7 @@ from exportslim.backends.xnnpack.subgraph import (
     Value,
 )
 from exportslim.graph import sizes
-from exportslim.graph.signature import bytes_by_element
+from exportslim.graph.signature import blocks_of_bytes, bytes_by_element
 
 _NO_VALUE = 2**32 - 1
 _BY_NAME = 2**64 - 1  # in place of an offset, for bytes that are in the file's named data
@@ -77,7 +80,7 @@ class _Writer:
 
     def _define(self, value: Value, position: int = _NO_VALUE, flags: int = 0, use: str = "") -> None:
         self._ids[value] = len(self._ids)
-        data = self._stored(value.load(), value.data_file, use) if value.load else 0
+        data = self._stored(value.load, value.data_file, use) if value.load else 0
         dims = [sizes.hint(size) for size in value.shape]
         datatype = schema.XNNDatatype[f"xnn_datatype_{_datatype_of(value)}"]
         tensor = schema.XNNTensorValue(datatype, len(dims), dims, data, position, flags, self._ids[value])
@@ -92,29 +95,38 @@ class _Writer:
         if isinstance(quantization, Dynamic):
             return schema.PerTokenDynamicQuant(quantization.axes)
         assert quantization
-        scales = quantization.values.to(torch.bfloat16 if quantization.group_size else torch.float32)
+        scales, dtype = quantization.values, torch.bfloat16 if quantization.group_size else torch.float32
         where = {
-            "scale_buffer_idx": self._stored(scales, value.data_file, "scales"),
+            "scale_buffer_idx": self._stored(lambda: scales.to(dtype), value.data_file, "scales"),
             "num_scales": scales.numel(),
         }
         if quantization.group_size:
             return schema.PerChannelGroupQuant([], quantization.axis, quantization.group_size, **where)
         return schema.PerChannelQuant([], quantization.axis, **where)
 
-    def _stored(self, tensor: torch.Tensor, data_file: DataFile | None, use: str) -> int:
+    def _stored(self, load: Callable[[], torch.Tensor], data_file: DataFile | None, use: str) -> int:
         """Return the index of a constant. The store keeps equal bytes once, whatever their keys.
+
+        A large one is loaded again when the file is written, so no copy of it waits until then.
 
         The runtime caches a packed weight under its key, so a key also says how the weight is packed. Within
         one delegate it finds that key by the address of the bytes. So where equal bytes have another use,
         they get a suffix that no kernel reads, and with it an address of their own.
         """
-        data = bytes_by_element(tensor).numpy().tobytes()
-        size, digest = len(data), _digest(data)
-        name = data_file.name if data_file else None
+        tensor, hashed, suffix = load(), hashlib.sha256(), b""
+        for block in blocks_of_bytes(tensor):
+            hashed.update(block)
+        size, name = tensor.nbytes, data_file.name if data_file else None
         # Bytes that are found by name may be swapped for any others, so they always get the suffix.
-        if name or self._first_uses.setdefault(digest, use) != use:
-            data += hashlib.sha256(use.encode()).digest()
-            digest = _digest(data)
+        if name or self._first_uses.setdefault(hashed.hexdigest(), use) != use:
+            hashed.update(suffix := hashlib.sha256(use.encode()).digest())
+        digest = hashed.hexdigest()
+        if size + len(suffix) < WORTH_DEFERRING:
+            data = b"".join([*blocks_of_bytes(tensor), suffix])
+        else:
+            data = deferred_bytes(
+                lambda: chain(blocks_of_bytes(load()), [suffix]), size + len(suffix), hashed.digest()
+            )
         key = f"{name}:{_digest(use.encode())[:16]}" if name else _digest(f"{digest} {use}".encode())[:32]
         self.store.add_named_data(key, data, _ALIGNMENT, data_file.tag if data_file else None)
         self.graph.constant_data.append(schema.ConstantDataOffset(_BY_NAME, size, key))

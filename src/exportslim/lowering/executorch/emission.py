@@ -18,6 +18,7 @@ from executorch.exir.schema import ExecutionPlan
 from torch.export import ExportedProgram
 
 from exportslim.lowering.executorch import private
+from exportslim.lowering.executorch.hooks.constants import DeferredConstants
 from exportslim.lowering.executorch.hooks.loops import unplan_loop_operands
 from exportslim.lowering.executorch.hooks.sizes import emit_arithmetic, emit_windows, plan_sizes
 
@@ -46,13 +47,14 @@ def emit(
     constant_methods: dict[str, Any] | None,
     compile_config: EdgeCompileConfig,
     config: ExecutorchBackendConfig,
-) -> ExecutorchProgramManager:
-    """Emit the programs, which are rewritten in place on the way."""
+) -> tuple[ExecutorchProgramManager, bool]:
+    """Emit the programs, which are rewritten in place on the way. Also return whether to serialize again."""
     # ExecuTorch's own updates in place overlook views, so only the operators that the user added get them.
     for program in programs.values() if config.reinplace_extra_ops else ():
         reinplace_pass(program, config.reinplace_extra_ops - DEFAULT_INPLACEABLE_OPS)
     config = replace(config, run_reinplace_pass=False, reinplace_extra_ops=None)
-    for hook in HOOKS:
+    constants = DeferredConstants()
+    for hook in [*HOOKS, constants.hook]:
         config = hook(config)
     edge = EdgeProgramManager(
         dict(programs), constant_methods, private.unchecked_compile_config(compile_config)
@@ -60,7 +62,8 @@ def emit(
     # Without no_grad, retracing a loop would trace its backward pass too.
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Mutation on a buffer")  # It says that first values are lost.
-        return edge.to_executorch(config)
+        emitted = edge.to_executorch(config)
+    return emitted, constants.restore(emitted)
 
 
 def lowered_by_stock(

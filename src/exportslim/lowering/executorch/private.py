@@ -68,15 +68,37 @@ def named_data(emitted: ExecutorchProgramManager) -> dict[str, Any]:
     return {key: store.buffers[entry.buffer_index] for key, entry in store.pte_data.items()} if store else {}
 
 
+def serialized_files(emitted: ExecutorchProgramManager) -> tuple[Any, dict[str, Any]]:
+    """Return the ``.pte`` and each data file by its tag, as they were emitted. Each is a ``Cord``."""
+    return emitted._pte_data, emitted._tensor_data
+
+
 def serialize_again(
     emitted: ExecutorchProgramManager, config: ExecutorchBackendConfig, replaced: Mapping[str, bytes]
-) -> Any:
-    """Return the ``.pte`` as a ``Cord``, with the edits made since it was emitted and other named data."""
+) -> tuple[Any, dict[str, Any]]:
+    """Return the files with the edits made since they were emitted, and with other named data."""
     store = emitted._named_data
     if replaced:
         by_index = {store.pte_data[key].buffer_index: data for key, data in replaced.items()}
-        store = replace(store, buffers=[by_index.get(i, data) for i, data in enumerate(store.buffers)])
-    return serialize_for_executorch(emitted._emitter_output, config, emitted._data_serializer, store)[0]
+        buffers, entries = list(store.buffers), dict(store.pte_data)
+        # The new bytes are added, since a data file may hold the old ones too.
+        added = {index: len(buffers) + offset for offset, index in enumerate(by_index)}
+        for key in replaced:
+            entries[key] = replace(entries[key], buffer_index=added[entries[key].buffer_index])
+        store = replace(store, buffers=[*buffers, *by_index.values()], pte_data=entries)
+    return serialize_for_executorch(emitted._emitter_output, config, emitted._data_serializer, store)
+
+
+def replace_constants(emitted: ExecutorchProgramManager, replacements: Mapping[bytes, Any]) -> None:
+    """Give other bytes to each constant that has one of these, whichever file it goes to."""
+    output, sizes = emitted._emitter_output, set(map(len, replacements))
+
+    def replaced(data: bytes) -> Any:
+        return replacements.get(data, data) if len(data) in sizes else data
+
+    for buffer in (*output.program.constant_buffer, *(output.mutable_data or ())):
+        buffer.storage = replaced(buffer.storage)
+    output.external_constant_buffer[:] = map(replaced, output.external_constant_buffer)
 
 
 def initial_values(emitted: ExecutorchProgramManager) -> list[Buffer]:
@@ -84,8 +106,3 @@ def initial_values(emitted: ExecutorchProgramManager) -> list[Buffer]:
     output = emitted._emitter_output
     output.mutable_data = output.mutable_data or [Buffer(b"")]
     return output.mutable_data
-
-
-def external_data(emitted: ExecutorchProgramManager) -> dict[str, bytes]:
-    """The weights that the configuration keeps out of the ``.pte``, by the name of their file."""
-    return {f"{tag.removesuffix('.ptd')}.ptd": bytes(data) for tag, data in emitted._tensor_data.items()}

@@ -54,7 +54,9 @@ def emit(job: Job) -> None:
     for method, recorded in job.recorded.items() if request.delegate else ():
         link_to_record(job.programs[method], recorded)
     config = replace(job.config, passes=[*job.config.passes, assume_inner_sizes_are_positive])
-    job.emitted = emission.emit(job.programs, request.constant_methods, request.compile_config, config)
+    job.emitted, job.is_patched = emission.emit(
+        job.programs, request.constant_methods, request.compile_config, config
+    )
     job.programs = {method: job.emitted.exported_program(method) for method in job.programs}
 
 
@@ -68,12 +70,13 @@ def patch(job: Job) -> None:
 
 @stage(ensures=[reads_back])
 def serialize(job: Job) -> None:
+    """Write the files. Until here they only refer to the weights, which the user may change later."""
     program, kernels = job.emitted.executorch_program, job.request.kernels
-    job.buffer = serialized(job.emitted, job.config, job.is_patched)
+    job.pte, job.data_files = serialized(job.emitted, job.config, job.is_patched)
     needed = {plan.name: kernels_in(plan) for plan in program.execution_plan}
     job.facts |= {
         "planned_bytes": planned_bytes(program),
-        "file_bytes": len(job.buffer),
+        "file_bytes": len(job.pte),
         "kernels": tuple(sorted(set().union(*needed.values()))),
         "missing_kernels": with_emitters_own(job.facts["missing_kernels"], needed, kernels),
     }

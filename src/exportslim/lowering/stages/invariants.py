@@ -55,7 +55,7 @@ def is_compiled(job: Job) -> bool:
 
 def reads_back(job: Job) -> bool:
     """Whether the file holds the instructions and the arenas that were emitted and patched."""
-    programs = job.emitted.executorch_program, private.parsed(job.buffer)
+    programs = job.emitted.executorch_program, private.parsed(bytes(job.pte))
     emitted, read = (
         [(plan.chains[0].instructions, plan.non_const_buffer_sizes) for plan in program.execution_plan]
         for program in programs

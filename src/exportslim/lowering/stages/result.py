@@ -1,7 +1,6 @@
 """What ``lower`` returns for a job whose stages are done."""
 
 from exportslim.lowering.diagnostics.kernels import warnings_of
-from exportslim.lowering.executorch import private
 from exportslim.lowering.executorch.etrecord import make_etrecord
 from exportslim.lowering.job import Job
 from exportslim.lowering.lowered import Lowered
@@ -17,8 +16,8 @@ def result_of(job: Job) -> tuple[Lowered, list[str]]:
         if request.generate_etrecord
         else None
     )
-    data_files, report = private.external_data(job.emitted), join_reports(job.reports, facts)
+    report = join_reports(job.reports, facts)
     lowered = Lowered(
-        job.buffer, data_files, job.edge_programs, report, request.target, request.disabled, record
+        job.pte, job.data_files, job.edge_programs, report, request.target, request.disabled, record
     )
     return lowered, [*job.warnings, *warnings_of(facts)]

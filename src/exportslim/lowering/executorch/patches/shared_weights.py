@@ -5,14 +5,15 @@ so the serializer stores such a weight twice. The runtime lets segments overlap.
 written as a stub, and its segment is then pointed at the kernel's copy.
 """
 
-import io
 import struct
 from hashlib import sha256
 
 from executorch.exir import ExecutorchBackendConfig, ExecutorchProgramManager
 from flatbuffers.table import Table
 
+from exportslim.backends.private import digest_of
 from exportslim.lowering.executorch import private
+from exportslim.spooling import Spool
 
 _STUB = b"\0"  # not empty, since a flatbuffer leaves out a field that is zero
 
@@ -24,25 +25,35 @@ _OFFSETS = 6  # of SubsegmentOffsets
 _SEGMENT_BASE = 24  # The place in the file's header that says where the segments start.
 
 
-def serialized(emitted: ExecutorchProgramManager, config: ExecutorchBackendConfig, is_edited: bool) -> bytes:
-    """Return the ``.pte``. ``is_edited`` says that the program was changed after it was emitted."""
+def serialized(
+    emitted: ExecutorchProgramManager, config: ExecutorchBackendConfig, is_edited: bool
+) -> tuple[Spool, dict[str, Spool]]:
+    """Return the ``.pte``, and the data files by name.
+
+    Args:
+        is_edited: Whether the program was changed after it was emitted.
+    """
     constants = [each.storage for each in emitted.executorch_program.constant_buffer]
-    sizes = set(map(len, constants))
-    shared = {
-        key: constants.index(data)
-        for key, data in private.named_data(emitted).items()
-        if len(data) in sizes and data in constants
-    }
-    if not (shared or is_edited):
-        return emitted.buffer
-    file = io.BytesIO()
-    private.serialize_again(emitted, config, dict.fromkeys(shared, _STUB)).write_to_file(file)
-    with file.getbuffer() as pte:
-        for key, index in shared.items():
-            _point_at_constant(pte, key, index, len(constants[index]))
-            if sha256(_named_bytes(pte, key)).digest() != sha256(constants[index]).digest():
+    named = private.named_data(emitted)
+    sizes = set(map(len, constants)).intersection(map(len, named.values()))
+    indices = {digest_of(data): index for index, data in enumerate(constants) if len(data) in sizes}
+    digests = {key: digest_of(data) for key, data in named.items() if len(data) in sizes}
+    shared = {key: digest for key, digest in digests.items() if digest in indices}
+
+    def share(pte: memoryview) -> None:
+        for key, digest in shared.items():
+            _point_at_constant(pte, key, indices[digest], len(named[key]))
+            if sha256(_named_bytes(pte, key)).digest() != digest:
                 raise AssertionError(f"the weight {key} does not read back from the file")
-    return file.getvalue()
+
+    if shared or is_edited:
+        program, others = private.serialize_again(emitted, config, dict.fromkeys(shared, _STUB))
+    else:
+        program, others = private.serialized_files(emitted)
+    data_files = {
+        f"{tag.removesuffix('.ptd')}.ptd": Spool(len(x), x.write_to_file) for tag, x in others.items()
+    }
+    return Spool(len(program), program.write_to_file, share if shared else None), data_files
 
 
 def _point_at_constant(pte: memoryview, key: str, index: int, size: int) -> None:
