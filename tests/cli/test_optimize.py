@@ -4,7 +4,6 @@ import json
 import shutil
 
 import torch
-import torch.ao.quantization.fx._decomposed
 
 import exportslim
 from exportslim.cli import steps

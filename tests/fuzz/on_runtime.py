@@ -186,6 +186,7 @@ def _lowered(programs, target):
         "with bounded attention": "attended only to the keys" in changes,
         "with attention bounded at run time": "as found at run time" in changes,
         "with attention in tiles": "in tiles" in changes,
+        "with padding skipped": "does not pad" in changes,
         f"target {lowered.target.name}": True,
     }
     rewrites = {f"rewritten by {note.pass_name}" for note in report.changes}

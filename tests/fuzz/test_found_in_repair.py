@@ -33,9 +33,9 @@ def test_movement_that_sinks_past_a_change_of_scale_joins_the_movement_before_it
             x = Q.dequantize_per_tensor(codes, *parameters).reshape(shape)
         return x, y.exp()[:1]
 
-    rewrite = optimized(body, randn(2, 3, 4), randn(64, 64), target="xnnpack")
+    rewrite = optimized(body, randn(2, 3, 4), randn(64, 64), target="xnnpack-stock")
     assert rewrite.count("reshape") == 1
-    unchanged(rewrite.after, target="xnnpack")
+    unchanged(rewrite.after, target="xnnpack-stock")
 
 
 def test_an_empty_result_keeps_the_format_that_it_was_given():

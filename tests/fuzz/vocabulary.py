@@ -4,7 +4,6 @@ import enum
 import math
 
 import torch
-import torch.ao.quantization.fx._decomposed  # registers the quantized operators
 from torch import nn
 
 Q = torch.ops.quantized_decomposed

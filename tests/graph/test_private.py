@@ -177,3 +177,8 @@ def test_is_function_transform_finds_vmap(program):
     mapped = export(torch.vmap(torch.sin), randn(2, 3))
     assert any(map(private.is_function_transform, mapped.graph.nodes))
     assert not any(map(private.is_function_transform, program.graph.nodes))
+
+
+def test_the_base_of_a_view_is_its_tensor():
+    x = torch.ones(2, 3)
+    assert private.base_of(x[1:].mT) is x and private.base_of(x) is x

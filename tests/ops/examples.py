@@ -3,7 +3,6 @@
 import operator
 
 import torch
-import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
 
 EXAMPLES = []
 _GENERATOR = torch.Generator().manual_seed(0)

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import exportslim
-import exportslim.backends.cadence.preset  # registers its rules
 from exportslim.graph.nodes import name_of_target
 from exportslim.ops.elementwise import is_tagged_pointwise
 from exportslim.ops.rule import RULES

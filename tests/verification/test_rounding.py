@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.ao.quantization.fx._decomposed
 from torch import nn
 
 import exportslim

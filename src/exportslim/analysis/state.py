@@ -16,12 +16,14 @@ MAY_BE_STATE = (InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _ASSUMED = "exportslim.assumed_constant"
 
 
-def possible_state(program: ExportedProgram) -> Iterator[tuple[InputSpec, torch.Tensor]]:
-    """Yield the buffers and constants that the program reads or writes."""
+def possible_state(
+    program: ExportedProgram, unused_too: bool = False
+) -> Iterator[tuple[InputSpec, torch.Tensor]]:
+    """Yield the buffers and constants that the program reads or writes, or all that it has."""
     stored, signature = {**program.state_dict, **program.constants}, program.graph_signature
     results = {spec.target for spec in signature.output_specs}
     for node, spec in zip(placeholders(program.graph), signature.input_specs, strict=True):
-        is_used = spec.kind in MAY_BE_STATE and (node.users or spec.target in results)
+        is_used = spec.kind in MAY_BE_STATE and (unused_too or node.users or spec.target in results)
         if is_used and is_plain(tensor := stored[str(spec.target)]) and tensor.numel():
             yield spec, tensor
 

@@ -12,6 +12,9 @@ from exportslim.errors import InputError
 
 PRESETS = {target.name: target for target in (GENERIC, PORTABLE, CADENCE)} | XNNPACK_PRESETS | ARM_PRESETS
 
+# The options that ExecuTorch's builds for Android and iOS have on, by the runtime's name for each backend.
+PHONE_OPTIONS = {"XnnpackBackend": {"weight_cache_enabled": True}}
+
 # The presets' passes, which any target may ask for by name in ``extra_passes``.
 BACKEND_PASSES: dict[str, Pass] = REWRITES
 

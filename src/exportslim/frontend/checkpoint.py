@@ -169,6 +169,6 @@ def _float_copy(model: Any) -> Any:
         if weight.is_floating_point()
     }
     own = torch.nn.Module.to(copy.deepcopy(model, weights), "cpu", torch.float32).eval()
-    if "flash" in str(own.config._attn_implementation):
+    if "flash" in str(own.config._attn_implementation):  # noqa: SLF001
         own.set_attn_implementation("eager")
     return own

@@ -14,10 +14,10 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_structure
 
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import attribute_of, placeholders
+from exportslim.graph.private import tree_structure
 
 
 class Extraction:

@@ -20,6 +20,10 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, _ShapeEnvGuardError
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_structure as tree_structure
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 # How torch says that it cannot go on without knowing a size or a value.
@@ -127,6 +131,11 @@ def functionalized(program: ExportedProgram, mode: FakeTensorMode) -> ExportedPr
 def storage_id(tensor: torch.Tensor) -> int:
     """Return a number that is equal for tensors that share memory, fake ones included."""
     return tensor.untyped_storage()._cdata
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that a view was taken of, and any other tensor as it is."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def expression_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Expr:

@@ -239,4 +239,4 @@ class PropagateLayout(_Wrapper):
         copies = {
             node.target for node in context.editor.nodes() if is_reshape(node) or name_of(node) in PERMUTES
         }
-        FuseDuplicateUsersPass(allowed_targets=copies | self._trusted)._rewrite(context)
+        FuseDuplicateUsersPass(allowed_targets=copies | self._trusted)._rewrite(context)  # noqa: SLF001

@@ -12,6 +12,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, SymIntArgument
 
+from exportslim.backends.registry import PHONE_OPTIONS
 from exportslim.backends.target import Target
 from exportslim.graph.control_flow import nodes_at_any_depth
 from exportslim.graph.nodes import attribute_of
@@ -21,8 +22,6 @@ from exportslim.spooling import Spool
 from exportslim.verification import private
 from exportslim.verification.calls import declared_inputs
 from exportslim.verification.execution import Results
-
-_CPU_BACKEND, _WEIGHTS_CACHE = "XnnpackBackend", "weight_cache_enabled"
 
 
 def obstacle_for_target(target: Target) -> str | None:
@@ -83,7 +82,7 @@ class Session(contextlib.ExitStack):
         after, written = list(arguments), self._written_inputs[method]
         copies = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in runtime_inputs(after)]
         copies = [torch.tensor(x) if at in self._sizes[method] else x for at, x in enumerate(copies)]
-        with _weights_cache_on():
+        with _as_on_a_phone():
             if method not in self._methods:
                 self._load_method = self._load_method or self._loader()
                 self._methods[method] = self._load_method(method)
@@ -125,18 +124,15 @@ def _one_data_file(lowered: Lowered) -> Spool | None:
 
 
 @contextlib.contextmanager
-def _weights_cache_on() -> Iterator[None]:
-    """Switch on XNNPACK's weights cache, as phones have it. The bindings can from ExecuTorch 1.6 on."""
+def _as_on_a_phone() -> Iterator[None]:
+    """Give the backends the options of the builds for phones. The bindings can from ExecuTorch 1.6 on."""
     backends = get_runtime().backend_registry
-    if not (hasattr(backends, "set_option") and backends.is_available(_CPU_BACKEND)):
+    with contextlib.ExitStack() as undo:
+        for backend, options in PHONE_OPTIONS.items():
+            if hasattr(backends, "set_option") and backends.is_available(backend):
+                undo.callback(backends.set_option, backend, backends.get_option(backend, options))
+                backends.set_option(backend, options)
         yield
-        return
-    before = backends.get_option(_CPU_BACKEND, {_WEIGHTS_CACHE: False})
-    backends.set_option(_CPU_BACKEND, {_WEIGHTS_CACHE: True})
-    try:
-        yield
-    finally:
-        backends.set_option(_CPU_BACKEND, before)
 
 
 def _backends_of(lowered: Lowered) -> Iterator[str]:

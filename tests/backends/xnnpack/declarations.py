@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass, field
 
 import torch
-import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 from torch import nn
 

@@ -70,3 +70,23 @@ def attention_over_a_long_sequence(w):
         padding = w.input([length], torch.bool)
         visible = f"({visible} & ({padding} | torch.eye({length}).bool()))"
     _attend(w, query, key, value, visible)
+
+
+@step(2)
+def padded_encoder(w):
+    """A layer with enough arithmetic that ``lower`` skips its padded positions, if nothing reads them."""
+    require(not w.depth)
+    batch, length, width = w.pick([1, 2]), 48, 384
+    x, at = w.given(f"data(seed, {[batch, length, width]})"), f"torch.arange({length})"
+    ends = f"positions(seed + {w.number(0, 9)}, [{batch}], {length})[:, None]"
+    real = w.given(w.pick([f"{at} < {ends}", f"{at} >= {ends}", f"({at} < {ends}) & ({at} % 3 != 1)"]))
+    query, key, value, out = (w.stored(f"data({n}, {[width, width]}) / 64") for n in range(4))
+    heads = [f"({x} @ {each})[:, None]" for each in (query, key, value)]
+    visible = w.pick([f"{real}[:, None, None]", f"({real}[:, None, None] & {real}[:, None, :, None])"])
+    mask = w.pick([visible, f"torch.where({visible}, 0.0, torch.finfo(torch.float32).min)"])
+    states = (
+        f"({x} + F.scaled_dot_product_attention({heads[0]}, {heads[1]}, {heads[2]}, {mask})[:, 0] @ {out})"
+    )
+    reads = [f"({states} * {real}[..., None]).sum(1)", f"torch.where({real}[..., None], {states}, 0.0)"]
+    read = w.pick([*reads, f"{states}[:, {w.pick([0, -1, 7])}]", f"{states}.mean(1)"])
+    w.let(f"{read}.unflatten(-1, (8, -1)).mean(-1)", rounds=True)

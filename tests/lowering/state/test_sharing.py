@@ -178,4 +178,6 @@ def test_a_written_attribute_that_is_no_buffer_becomes_one():
     model = Model(lambda m, x: m.held[0].add_(x).to(torch.float32).mul_(2) + 1, alias=torch.ones(2))
     model.held = [model.alias]
     program = torch.export.export(model, (torch.ones(2),), strict=False)
-    assert_runs_like(model, exportslim.lower(program).buffer, [(randn(2),), (randn(2),)])
+    lowered = exportslim.lower(program)
+    assert_runs_like(model, lowered.buffer, [(randn(2),), (randn(2),)])
+    assert list(lowered.edge_programs["forward"].graph_signature.buffers) == ["alias"]

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from executorch.exir.delegate import executorch_call_delegate
-from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from executorch.exir.passes.executorch_prim_ops_registry import is_sym_op
 from executorch.exir.sym_util import eval_upper_bound
@@ -56,6 +55,10 @@ def kernel_name(target: Any) -> str | None:
     if operator.is_view and hasattr(getattr(aten, f"{name}_copy", None), overload):
         name += "_copy"
     try:
-        return getattr(getattr(getattr(exir_ops.edge, namespace), name), overload).to_out_variant().name()
+        return (
+            private.edge_overload(getattr(getattr(getattr(torch.ops, namespace), name), overload))
+            .to_out_variant()
+            .name()
+        )
     except (RuntimeError, AssertionError):  # ExecuTorch's two ways to say that it finds none
         return None

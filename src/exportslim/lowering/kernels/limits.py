@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
-from torch.utils._pytree import tree_leaves
 
 from exportslim.graph import private, sizes
 from exportslim.graph.nodes import arguments, name_of, tensors_of, value_of
+from exportslim.graph.private import tree_leaves
 from exportslim.lowering.private import outside_tracing
 
 Given: TypeAlias = dict[str, Any]  # These are a call's arguments by name, with fake tensors for nodes.

@@ -23,7 +23,7 @@ def with_state_in_buffers(methods: Methods) -> dict[str, ExportedProgram]:
     Export may lift such a tensor as a constant, and two wrappers of one model give its buffers two names.
     """
     written = {identity_of(x) for program in methods.values() for x in _written_by(program).values()}
-    found = [each for program in methods.values() for each in possible_state(program)]
+    found = [each for program in methods.values() for each in possible_state(program, unused_too=True)]
     candidates: dict[Hashable, list[str]] = defaultdict(list)
     bearers: dict[str, set[Hashable]] = defaultdict(set)
     for spec, tensor in sorted(found, key=lambda each: MAY_BE_STATE.index(each[0].kind)):
@@ -65,14 +65,18 @@ def _written_by(program: ExportedProgram) -> dict[str, torch.Tensor]:
 
 
 def _renamed(program: ExportedProgram, names: Mapping[Hashable, str]) -> ExportedProgram:
-    specs = [(spec, names[key]) for spec, x in possible_state(program) if (key := identity_of(x)) in names]
-    if all(spec.kind is InputKind.BUFFER and spec.target == name for spec, name in specs):
+    held = [(spec, names.get(identity_of(x))) for spec, x in possible_state(program, unused_too=True)]
+    used = {spec.arg.name for spec, _ in possible_state(program)}
+    # Another tensor that nothing reads must not be taken for the state whose name it has.
+    strays = {spec.arg.name for spec, name in held if not name and spec.target in names.values()} - used
+    if not strays and all(
+        spec.kind is InputKind.BUFFER and spec.target == name for spec, name in held if name
+    ):
         return program
-    editor, state = Editor(program), {spec.arg.name: name for spec, name in specs}
+    editor, state = Editor(program), {spec.arg.name: name for spec, name in held if name}
     assert editor.signature
-    for node, spec in list(editor.signature.specs.items()):
-        if spec.target in state.values() and not node.users and node.name not in state:
-            editor.erase(node)  # An unused alias must not keep the name.
+    for node in [node for node in editor.signature.specs if node.name in strays]:
+        editor.erase(node)
     for name in dict.fromkeys(state.values()):
         editor.signature.merge_as_buffer(
             [x for x in editor.signature.specs if state.get(x.name) == name], name

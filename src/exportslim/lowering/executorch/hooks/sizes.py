@@ -5,19 +5,18 @@ from typing import Any
 
 import torch
 from executorch.exir import ExecutorchBackendConfig
-from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.passes.replace_edge_with_backend_pass import EdgeToBackendOpsPass
 from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 from executorch.exir.tensor import TensorSpec
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
-from torch.utils._pytree import tree_leaves
 
 from exportslim.errors import InputError
 from exportslim.graph import sizes
 from exportslim.graph.control_flow import nodes_at_any_depth
 from exportslim.graph.journal import label_of, module_of, source_line_of
 from exportslim.graph.nodes import is_tensor, operator_of, value_of
+from exportslim.graph.private import edge_overload, tree_leaves
 from exportslim.lowering.sizes import windows
 from exportslim.lowering.sizes.arithmetic import legalize_arithmetic
 from exportslim.lowering.sizes.bounds import planned_size
@@ -38,7 +37,7 @@ def emit_windows(config: ExecutorchBackendConfig) -> ExecutorchBackendConfig:
             if operator_of(node) is windows.size:
                 node.target, node.args = torch.ops.aten._local_scalar_dense.default, node.args[:1]
             elif operator_of(node) is windows.window:
-                node.target = exir_ops.edge.aten.narrow_copy.default
+                node.target = edge_overload(torch.ops.aten.narrow_copy.default)
         return config.to_out_var_pass(module)
 
     return replace(config, to_out_var_pass=replace_then_convert)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
+from exportslim.graph.private import tree_map
 from exportslim.lowering.legalize.rules.parts import Complex, legalizes_complex
 from exportslim.lowering.legalize.rules.registry import Function
 from exportslim.lowering.legalize.rules.special import length_of

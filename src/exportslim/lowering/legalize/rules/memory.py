@@ -55,7 +55,7 @@ def stride(computed: Size) -> Size:
 
 def traced_as_strided(x: Tensor, shape: Shape, steps: Shape, first: Size | None = None) -> Tensor:
     """A decomposition's ``as_strided`` goes by the strides of its trace, which the graph may not have."""
-    base = x if x._base is None else x._base
+    base = private.base_of(x)
     first = (x.storage_offset() if first is None else first) - base.storage_offset()
     return _read(base, strides.order_of_all_axes(base), shape, steps, first)
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._pytree import tree_map_only
 
 from exportslim.graph import sizes
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import arguments, operator_of
+from exportslim.graph.private import tree_map_only
 from exportslim.lowering.kernels import limits
 from exportslim.lowering.kernels.limits import Given, Limit
 from exportslim.lowering.legalize.rules import pooling, volumes
