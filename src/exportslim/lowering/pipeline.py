@@ -28,6 +28,7 @@ from exportslim.lowering.stages.delegation import (
     user_passes,
 )
 from exportslim.lowering.stages.emission import diagnose, emit, patch, serialize, view_state
+from exportslim.lowering.stages.experts import route_experts, split_experts
 from exportslim.lowering.stages.legalization import (
     fold_items,
     legalize,
@@ -59,6 +60,7 @@ FRONT = [
     prepare,
     unify_state,
     fold_items,
+    split_experts,
     split_state,
     widen,
     optimize,
@@ -69,7 +71,7 @@ FRONT = [
     legalize,
 ]
 EDGE = [to_edge, optimize_edge, user_passes]
-REGIONS = [record, optimize_for_delegate, skip_padding, bound_attention, partition]
+REGIONS = [record, optimize_for_delegate, skip_padding, bound_attention, route_experts, partition]
 COMPILE = [optimize_leftovers, compile_delegates]
 BACK = [legalize_edge, stitch, diagnose, place_state, update_in_place, view_state, emit, patch, serialize]
 

@@ -1,12 +1,19 @@
 """Rewrites that leave the float results as they are, and give the graph the form that gets quantized."""
 
+from collections.abc import Collection
+
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
 
+from exportslim.backends.target import Target
 from exportslim.driver.batch_norms import BATCH_NORMS, folded_layer
+from exportslim.driver.manager import PassManager
 from exportslim.graph.builder import Builder
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import name_of, results_of, source_of
+from exportslim.lowering import experts
+from exportslim.lowering.experts.products import is_grouped
 from exportslim.lowering.kernels import Kernels
 from exportslim.lowering.legalize.decomposition import has_early_rule, with_wrappers_inlined
 from exportslim.lowering.legalize.legality import Legality
@@ -18,13 +25,25 @@ from exportslim.lowering.prepare.subclasses import with_subclasses_unwrapped
 def with_layers_exposed(program: ExportedProgram, opens_recurrent: bool) -> ExportedProgram:
     """Return the program with plain weights, no wrappers, and if asked, each recurrent layer as products."""
     program = with_wrappers_inlined(with_subclasses_unwrapped(program))
-    if not opens_recurrent or not any(map(has_early_rule, program.graph.nodes)):
+    if not opens_recurrent or not any(map(_opens_early, program.graph.nodes)):
         return program
     editor = Editor(program)
-    legality = Legality(Kernels(), lambda node: not has_early_rule(node))
+    legality = Legality(Kernels(), lambda node: not _opens_early(node))
     apply_rules(editor, legality, {RuleKind.EARLY})
     legalize(editor, legality)  # This unrolls the short ones.
     return editor.finish_program()
+
+
+def with_experts_exposed(
+    program: ExportedProgram, manager: PassManager, target: Target, disabled: Collection[str]
+) -> ExportedProgram:
+    """Return the program with layers of its own for each expert of a mixture."""
+    delegate = target.delegate if experts.can_route(Kernels(), disabled) else None
+    return experts.with_experts_split(program, manager, target, Kernels(), delegate)
+
+
+def _opens_early(node: Node) -> bool:
+    return has_early_rule(node) and not is_grouped(node)
 
 
 def prepared(editor: Editor) -> ExportedProgram:

@@ -27,7 +27,7 @@ from exportslim.quantization.options import (
     uncalibrated_options_of,
     worth_trying,
 )
-from exportslim.quantization.preparation import prepared, with_layers_exposed
+from exportslim.quantization.preparation import prepared, with_experts_exposed, with_layers_exposed
 from exportslim.quantization.progress import Progress
 from exportslim.quantization.pt2e import QuantizerRewriter
 from exportslim.quantization.rewriting import Rewriter
@@ -70,7 +70,12 @@ class Quantizing:
         )
         passes_off = request.disable.difference(OPTIONAL_STAGES)
         manager, schedule = PassManager(exposed.values()), schedule_for(request.target, passes_off)
-        results = {name: manager.run(program, schedule) for name, program in exposed.items()}
+        results = {
+            name: manager.run(
+                with_experts_exposed(program, manager, request.target, request.disable), schedule
+            )
+            for name, program in exposed.items()
+        }
         self._report = join_reports({name: [result.report] for name, result in results.items()})
         # The last methods that were within the limit, which are the best.
         self._fitting: Programs = {name: result.program for name, result in results.items()}

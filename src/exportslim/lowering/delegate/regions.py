@@ -63,7 +63,7 @@ class Partition:
         """
         readers: dict[Node, list[Node]] = {}
         for node in reversed(self._graph.nodes):
-            if node not in readers and node.op == "call_function" and _is_removable(node):
+            if node not in readers and node.op == "call_function" and is_removable(node):
                 continue
             readers.setdefault(node, [])
             if selecting and node.op == "call_function":
@@ -168,7 +168,7 @@ class Partition:
         return list(networkx.lexicographical_topological_sort(order, key=places.__getitem__))
 
 
-def _is_removable(node: Node) -> bool:
+def is_removable(node: Node) -> bool:
     return (
         effects.is_pure(node)
         or name_of(node) == "_assert_tensor_metadata"

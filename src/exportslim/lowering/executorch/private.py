@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, ExecutorchProgramManager
+from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir._serialize._serialize import serialize_for_executorch
 from executorch.exir.program._program import (
@@ -71,6 +72,14 @@ def named_data(emitted: ExecutorchProgramManager) -> dict[str, Any]:
 def serialized_files(emitted: ExecutorchProgramManager) -> tuple[Any, dict[str, Any]]:
     """Return the ``.pte`` and each data file by its tag, as they were emitted. Each is a ``Cord``."""
     return emitted._pte_data, emitted._tensor_data
+
+
+def merged_named_data(outputs: Sequence[Any]) -> Any:
+    """Return one ``NamedDataStoreOutput`` with the weights of several."""
+    store = NamedDataStore()
+    for output in outputs:
+        store.merge_named_data_store(output)
+    return store.get_named_data_store_output()
 
 
 def serialize_again(

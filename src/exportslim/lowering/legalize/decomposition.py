@@ -11,7 +11,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from exportslim.backends.target import Target
 from exportslim.driver.cleanup import erase_unused
+from exportslim.driver.manager import PassManager, Schedule
 from exportslim.graph import private
 from exportslim.graph.builder import Builder
 from exportslim.graph.control_flow import nodes_at_any_depth
@@ -77,8 +79,14 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     return program.run_decompositions({operator: rule for operator, rule in table if operator in aliasing})
 
 
-def with_loops(program: ExportedProgram, keeps: Keeps, kernels: Kernels) -> ExportedProgram:
-    """Return the program after the early rules, which turn an LSTM over a dynamic length into a loop."""
+def without_writes(program: ExportedProgram, manager: PassManager, target: Target) -> ExportedProgram:
+    """Return the program functional and otherwise as it is. Torch retraces it only if it has to."""
+    no_passes = Schedule(target, frozenset(), {}, {}, {})
+    return functional(manager.run(program, no_passes).program)
+
+
+def with_early_rules(program: ExportedProgram, keeps: Keeps, kernels: Kernels) -> ExportedProgram:
+    """Return the program after the early rules, such as the one that turns an LSTM into a loop."""
     if not any(map(has_early_rule, nodes_at_any_depth(program.graph_module))):
         return program
     editor = Editor(program)

@@ -1,11 +1,8 @@
 """The stage for programs in 16-bit floats."""
 
-from torch.export import ExportedProgram
-
-from exportslim.driver.manager import Schedule
 from exportslim.graph.journal import label_of
 from exportslim.lowering.job import Job, stage
-from exportslim.lowering.legalize.decomposition import functional
+from exportslim.lowering.legalize.decomposition import without_writes
 from exportslim.lowering.precision import tables, widening
 from exportslim.lowering.stages.state import may_store_otherwise
 
@@ -26,13 +23,10 @@ def widen(job: Job) -> None:
         state = job.manager.written if may_store_otherwise(job) else ()
         for method in job.programs:
             job.programs[method] = widening.widened(
-                job.manager.editor(_functional(job, method)), dtypes, state
+                job.manager.editor(without_writes(job.programs[method], job.manager, job.target_of(method))),
+                dtypes,
+                state,
             )
     for method, program in job.programs.items():
         if tables.has_lookup_in_widened_table(program):
             job.programs[method] = tables.with_rows_widened(job.editor(method))
-
-
-def _functional(job: Job, method: str) -> ExportedProgram:
-    no_passes = Schedule(job.target_of(method), frozenset(), {}, {}, {})
-    return functional(job.manager.run(job.programs[method], no_passes).program)

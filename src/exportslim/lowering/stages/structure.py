@@ -1,14 +1,17 @@
 """The stages that take the methods in, cut them into flat programs, and join those again."""
 
+import functools
+
 from torch.fx import Node
 
 from exportslim.backends.registry import owner_of
 from exportslim.graph import sizes
 from exportslim.graph.nodes import tensors_of
 from exportslim.lowering.delegate.partitioners import takes_control_flow
+from exportslim.lowering.experts.products import is_grouped
 from exportslim.lowering.flow import outlining, stitching
 from exportslim.lowering.job import Job, stage
-from exportslim.lowering.legalize.decomposition import with_loops, with_wrappers_inlined
+from exportslim.lowering.legalize.decomposition import with_early_rules, with_wrappers_inlined
 from exportslim.lowering.legalize.rules.recurrent import RECURRENT_LAYERS
 from exportslim.lowering.prepare.external import with_chosen_weights_tagged, with_tagged_weights_chosen
 from exportslim.lowering.prepare.inputs import with_inputs_in_order
@@ -20,11 +23,11 @@ from exportslim.lowering.stages.invariants import is_edge, is_flat_for_own_deleg
 def prepare(job: Job) -> None:
     """Unwrap subclasses and wrappers, tag the external weights, and make every loop explicit."""
     for method, program in job.programs.items():
-        keeps = _is_fixed_recurrence if job.partitioners_of(method) else lambda node: False
+        keeps = functools.partial(_waits, is_partitioned=bool(job.partitioners_of(method)))
         program = with_chosen_weights_tagged(
             with_subclasses_unwrapped(with_inputs_in_order(program)), job.config
         )
-        program = with_loops(with_wrappers_inlined(program), keeps, job.request.kernels)
+        program = with_early_rules(with_wrappers_inlined(program), keeps, job.request.kernels)
         job.programs[method] = outlining.with_control_flow_exposed(program)
     job.config = with_tagged_weights_chosen(job.config, list(job.programs.values()))
 
@@ -46,6 +49,11 @@ def outline(job: Job) -> None:
 @stage(ensures=[is_whole, is_edge])
 def stitch(job: Job) -> None:
     job.programs = {method: stitching.stitch(top, job.programs) for method, top in job.outlines.items()}
+
+
+def _waits(node: Node, is_partitioned: bool) -> bool:
+    """Return whether a later stage wants a call that an early rule would rewrite."""
+    return is_grouped(node) or (is_partitioned and _is_fixed_recurrence(node))
 
 
 def _is_fixed_recurrence(node: Node) -> bool:

@@ -12,11 +12,13 @@ from exportslim.lowering.executorch.patches.arenas import (
 from exportslim.lowering.executorch.patches.carries import resize_carries
 from exportslim.lowering.executorch.patches.named_state import repair_named_state
 from exportslim.lowering.executorch.patches.prologue import start_state
+from exportslim.lowering.executorch.patches.routed_calls import expand_routed_calls
 from exportslim.lowering.executorch.patches.while_loops import close_loops
 
 PATCHES = [
     close_loops,
     resize_carries,
+    expand_routed_calls,
     make_room_for_views,
     repair_named_state,
     start_state,

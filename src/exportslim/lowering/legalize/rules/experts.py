@@ -1,4 +1,4 @@
-"""Grouped matrix products, which mixtures of experts use. Every group's product is computed in full."""
+"""Grouped matrix products that ``lowering/experts/`` leaves. Every group's product is computed in full."""
 
 from typing import Any
 
@@ -7,9 +7,11 @@ from torch import Tensor
 
 from exportslim.lowering.legalize.rules.registry import RuleKind, legalizes
 
+GROUPED_PRODUCTS = ("_grouped_mm", "transformers::grouped_mm_fallback")
+
 
 # The rule is early because the operator refuses most strides, which would hold back the optimizer.
-@legalizes("aten::_grouped_mm", "transformers::grouped_mm_fallback", kind=RuleKind.EARLY)
+@legalizes(*GROUPED_PRODUCTS, kind=RuleKind.EARLY)
 def grouped_mm(
     a: Tensor, b: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: torch.dtype | None = None
 ) -> Any:
