@@ -42,6 +42,24 @@ class Compiled:
     peak_bytes: int
 
 
+@dataclass(frozen=True)
+class Algorithm:
+    """A faster way to compute the calls of one layer.
+
+    Attributes:
+        growth: The bytes that it adds to the constants.
+        saving: The estimated share of the time of all such layers that it saves.
+        apply: Rewrites the calls.
+        decline: Records a reason for leaving them as they are.
+    """
+
+    name: str
+    growth: int
+    saving: float
+    apply: Callable[[], None]
+    decline: Callable[[str], None]
+
+
 class Delegate(Protocol):
     """A backend that takes a program's calls in ATen, region by region."""
 
@@ -77,6 +95,12 @@ class Delegate(Protocol):
 
     def is_pinned(self, node: Node) -> bool:
         """Return whether ``prepare`` added the node, and no pass may change it."""
+
+    def has_algorithms(self, node: Node) -> bool:
+        """Return whether the call is of a kind that ``algorithms`` looks at."""
+
+    def algorithms(self, contexts: Sequence[Any]) -> Sequence[Sequence[Algorithm]]:
+        """Return the alternatives for each layer that has any, given a ``Context`` for each program."""
 
     def select(self, node: Node, editor: Editor) -> Fragment | str:
         """Return how the backend computes a node, or why it cannot."""

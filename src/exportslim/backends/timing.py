@@ -6,7 +6,7 @@ Only their ratios matter much.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from exportslim.backends.quantization import Precision
 from exportslim.graph import sizes
@@ -20,21 +20,29 @@ class Rates:
 
     Attributes:
         product: A multiply or an add in a matrix product or a convolution, by precision.
+        indirect_product: The same in float32, in a convolution that finds its pixels through pointers.
         depthwise: The same in a depthwise convolution, which its loads limit in any precision.
         unvectorized: The same in a depthwise convolution that has too many taps for those kernels.
         tap: Finding the input of one tap for one element, which weighs where there are few channels.
         elementwise: Any other operation on one element.
         byte: Writing a byte, or reading one of a weight.
         permuted_byte: Transposing a byte.
+        cached_byte: Reading or writing a byte, in an operation whose tensors fit the core's own cache.
+        streamed_byte: The same where they do not.
+        filter_byte: Fetching a byte of a filter, which the other layers have pushed out of the cache.
     """
 
     product: Mapping[Precision, float] = field(hash=False)
+    indirect_product: float
     depthwise: float
     unvectorized: float
     tap: float
     elementwise: float
     byte: float
     permuted_byte: float
+    cached_byte: float
+    streamed_byte: float
+    filter_byte: float
 
 
 # From the runtime's profiles, on a processor with AVX-512 and int8 dot products.
@@ -46,15 +54,23 @@ X86 = Rates(
         Precision.STATIC_INT8: 0.002,
         Precision.INT4: 0.004,
     },
+    indirect_product=0.008,
     depthwise=0.03,
     unvectorized=0.25,
     tap=0.008,
     elementwise=0.05,
     byte=0.025,
     permuted_byte=0.1,
+    cached_byte=0.017,
+    streamed_byte=0.037,
+    filter_byte=0.08,
 )
 
-# Estimated from the instructions that a Cortex-A76 executes, at five a nanosecond.
+# From the same processor, with AVX-512 hidden. Only float32 was measured, and the rest is in proportion.
+AVX2 = replace(X86, product={key: 2 * time for key, time in X86.product.items()}, indirect_product=0.031)
+
+# Estimated from the instructions that a Cortex-A76 executes, at five a nanosecond. Instructions do not show
+# the traffic to memory, for which 12 bytes a nanosecond are assumed.
 NEON = Rates(
     product={
         Precision.FLOAT: 0.034,
@@ -63,12 +79,16 @@ NEON = Rates(
         Precision.STATIC_INT8: 0.01,
         Precision.INT4: 0.018,
     },
+    indirect_product=0.034,
     depthwise=0.1,
     unvectorized=0.8,
     tap=0.03,
     elementwise=0.15,
     byte=0.05,
     permuted_byte=0.14,
+    cached_byte=0.028,
+    streamed_byte=0.08,
+    filter_byte=0.08,
 )
 
 # The portable kernels are plain loops. Slices and cats copy runs, and a permute computes every index.

@@ -21,7 +21,16 @@ class Budget:
                 f"max_constant_growth is {max_growth!r}. Pass a whole number of bytes, 0 or more, "
                 "or None for the default."
             )
-        self._max_growth, self._spent = max_growth, 0
+        self._max_growth, self.spent = max_growth, 0
+        self._most_weights = 0  # of any program so far
+
+    @property
+    def room(self) -> float:
+        """The bytes that are left."""
+        return max(self._limit(self._most_weights) - self.spent, 0)
+
+    def _limit(self, weights: int) -> float:
+        return _ALLOWANCE + weights * _SHARE_OF_WEIGHTS if self._max_growth is None else self._max_growth
 
     @contextlib.contextmanager
     def lent_to(self, context: Context) -> Iterator[None]:
@@ -31,9 +40,7 @@ class Budget:
         # Removing a weight that nothing reads earns no room, since lowering drops it anyway.
         constants = (editor.constant(x) for x in signature.specs if x.users)
         weights = sum(tensor.nbytes for tensor in constants if tensor is not None)
-        default = _ALLOWANCE + weights * _SHARE_OF_WEIGHTS
-        context.size_limit = (
-            weights + (default if self._max_growth is None else self._max_growth) - self._spent
-        )
+        self._most_weights = max(self._most_weights, weights)
+        context.size_limit = weights + self._limit(weights) - self.spent
         yield
-        self._spent += max(signature.stored_bytes - weights, 0)
+        self.spent += max(signature.stored_bytes - weights, 0)

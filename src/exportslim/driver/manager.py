@@ -76,7 +76,7 @@ class PassManager:
             check_limits(method.graph_module)
         self._also_external = set(external)
         self.survey(methods)
-        self._budget = Budget(max_constant_growth)
+        self.budget = Budget(max_constant_growth)
         self.dumps = None if dump_dir is None else Dumps(dump_dir)
 
     def survey(self, methods: Collection[ExportedProgram]) -> None:
@@ -149,7 +149,7 @@ class PassManager:
             [functools.partial(self._run, *named) for named in passes.items()]
             for passes in (schedule.common, schedule.extra, schedule.final)
         )
-        with self._budget.lent_to(context):
+        with self.budget.lent_to(context):
             context.until_stable(*common)
             context.until_stable(*extra, *common, stable=len(common))
         for rewrite in final:

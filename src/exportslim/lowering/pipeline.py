@@ -18,6 +18,7 @@ from exportslim.lowering.job import Job, Stage
 from exportslim.lowering.lowered import Lowered
 from exportslim.lowering.private import forget_calls_on_modules
 from exportslim.lowering.request import Request
+from exportslim.lowering.stages.algorithms import choose_algorithms
 from exportslim.lowering.stages.attention import bound_attention, loop_attention, skip_padding
 from exportslim.lowering.stages.delegation import (
     compile_delegates,
@@ -71,7 +72,15 @@ FRONT = [
     legalize,
 ]
 EDGE = [to_edge, optimize_edge, user_passes]
-REGIONS = [record, optimize_for_delegate, skip_padding, bound_attention, route_experts, partition]
+REGIONS = [
+    record,
+    optimize_for_delegate,
+    skip_padding,
+    bound_attention,
+    choose_algorithms,
+    route_experts,
+    partition,
+]
 COMPILE = [optimize_leftovers, compile_delegates]
 BACK = [legalize_edge, stitch, diagnose, place_state, update_in_place, view_state, emit, patch, serialize]
 

@@ -7,11 +7,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from exportslim.backends.target import Target
-from exportslim.driver.batch_norms import BATCH_NORMS, folded_layer
+from exportslim.driver.batch_norms import AFFINE_MAPS, BATCH_NORMS, folded_layer, layer_before
 from exportslim.driver.manager import PassManager
 from exportslim.graph.builder import Builder
 from exportslim.graph.editor import Editor
-from exportslim.graph.nodes import name_of, results_of, source_of
+from exportslim.graph.nodes import name_of, results_of
 from exportslim.lowering import experts
 from exportslim.lowering.experts.products import is_grouped
 from exportslim.lowering.kernels import Kernels
@@ -63,10 +63,9 @@ def _drop_pooling_indices(editor: Editor) -> None:
 
 
 def _fold_batch_norms(editor: Editor) -> None:
-    """Fold each into the layer before it, so that the weights which get rounded are final."""
-    for norm in [node for node in editor.nodes() if name_of(node) in BATCH_NORMS]:
-        layer = source_of(norm)
-        if folded := folded_layer(Builder(editor, layer), norm):
+    """Fold each, and each scale or shift, into the layer before it, so that the rounded weights are final."""
+    for norm in [node for node in editor.nodes() if name_of(node) in BATCH_NORMS | AFFINE_MAPS]:
+        if (layer := layer_before(norm)) and (folded := folded_layer(Builder(editor, layer), norm)):
             result = results_of(norm)[0]
             editor.replace(result, folded)
             for node in dict.fromkeys([result, norm, layer]):

@@ -46,6 +46,14 @@ class SlowFallback:
         return f"{call} runs outside the delegate, for an estimated {self.share:.0%} of the time."
 
 
+@dataclass(frozen=True)
+class GrowthOffer:
+    """What a larger budget for constants would buy."""
+
+    max_constant_growth: int
+    saving: float  # the estimated share of the time that the convolutions now take
+
+
 def describe_call(operator: str, module: str, source: str) -> str:
     """Return an operator with its place in the model, for a message."""
     return operator + (f" in module {module}" if module else "") + (f" at {source}" if source else "")
@@ -68,6 +76,7 @@ class LoweringFacts:
         slow_fallbacks: The undelegated calls that are likely to dominate the run time.
         shared_state: The buffers that methods share. If there are any, only a loader that shares arenas
             takes the file.
+        growth_offers: What larger values of ``max_constant_growth`` would buy, from the least.
         stage_seconds: The time that each stage of lowering took, in their order.
     """
 
@@ -82,4 +91,5 @@ class LoweringFacts:
     missing_kernels: tuple[MissingKernel, ...] = ()
     slow_fallbacks: tuple[SlowFallback, ...] = ()
     shared_state: tuple[str, ...] = ()
+    growth_offers: tuple[GrowthOffer, ...] = ()
     stage_seconds: Mapping[str, float] = field(default_factory=dict, compare=False)

@@ -76,6 +76,16 @@ def slow_fallbacks(report: Record) -> Table:
     return Table("Likely to dominate the run time", ["Estimated share", *_PLACE], rows, ["Estimated share"])
 
 
+def growth_offers(report: Record) -> Table:
+    offers = report.lowering.growth_offers if report.lowering else ()
+    rows = [
+        [str(x.max_constant_growth), units.size(x.max_constant_growth), f"{x.saving:.0%}"] for x in offers
+    ]
+    headings = ["max_constant_growth", "Growth", "Time saved in convolutions"]
+    note = "Faster convolutions have larger weights. The savings are estimates for the target's processors."
+    return Table("What a larger file would buy", headings, rows, headings, note=note)
+
+
 def kernels(report: Record) -> Table:
     """Return the operators that a selective build must have, in one cell."""
     names = report.lowering.kernels if report.lowering else ()
@@ -112,6 +122,7 @@ def details(report: Record) -> list[Table]:
     in_order = (
         missing_kernels,
         slow_fallbacks,
+        growth_offers,
         undelegated,
         reasons,
         changes,

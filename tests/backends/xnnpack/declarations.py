@@ -257,6 +257,7 @@ def windows():
         "strided": nn.Conv2d(4, 6, (3, 2), (2, 3), (1, 2), bias=False),
         "dilated": nn.Conv2d(4, 6, 3, dilation=(2, 1), padding=2),
         "patches": nn.Conv2d(4, 6, (3, 5), (2, 5), (1, 0)),
+        "whole_strides": nn.Conv2d(4, 6, (3, 10), (1, 5), (1, 5)),
         "same": nn.Conv2d(4, 6, (2, 4), padding="same"),
         "pointwise": nn.Conv2d(4, 6, 1),
         "padded_pointwise": nn.Conv2d(4, 6, 1, 2, 1),

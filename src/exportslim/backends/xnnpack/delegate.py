@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from exportslim.backends.delegate import Compiled
+from exportslim.backends.delegate import Algorithm, Compiled
 from exportslim.backends.target import Pass
 from exportslim.backends.xnnpack import nhwc
+from exportslim.backends.xnnpack.algorithms import algorithms_in, is_convolution
 from exportslim.backends.xnnpack.cost import BOUNDARY_COST, is_declared, saving_of
 from exportslim.backends.xnnpack.empty_batches import refusing_empty_batches
 from exportslim.backends.xnnpack.joining import in_dim_order, joined
@@ -46,6 +47,7 @@ class XnnpackDelegate:
 
     prepare = staticmethod(nhwc.expose_boundary_formats)
     is_pinned = staticmethod(nhwc.is_at_boundary)
+    has_algorithms = staticmethod(is_convolution)
     join = staticmethod(joined)
 
     @property
@@ -62,6 +64,9 @@ class XnnpackDelegate:
         if name_of(node) in nhwc.WINDOWS:
             return rank_of(source_of(node)) <= 4  # A volume is legalized into images.
         return name_of(node) in _KEPT or is_declared(node)
+
+    def algorithms(self, contexts: Sequence[Context]) -> Sequence[Sequence[Algorithm]]:
+        return algorithms_in(contexts, self.processors)
 
     def select(self, node: Node, editor: Editor) -> Fragment | str:
         return select(node, editor, self._lacking, self.processors)

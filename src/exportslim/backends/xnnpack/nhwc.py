@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from exportslim.backends.delegate import note_refusal
@@ -44,23 +45,29 @@ _ACTIVATIONS = ("relu", "relu6", "hardtanh", "clamp")
 _library = torch.library.Library("xnnpack", "FRAGMENT")
 
 
+def define(schema: str, compute: Callable[..., Tensor], fake: Callable[..., Tensor], counts_as: str) -> Any:
+    """Return a new operator on channels-last images, which only the delegate runs and no pass crosses."""
+    name = schema.partition("(")[0]
+    _library.define(schema)
+    _library.impl(name, compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"xnnpack::{name}", fake, lib=_library)
+    rule_for(f"xnnpack::{name}")(
+        lambda node: AxisRule({next(iter(arguments(node))): [None] * 4}, [[None] * 4])
+    )
+    count_as(f"xnnpack::{name}", counts_as)
+    return getattr(torch.ops.xnnpack, name).default
+
+
 def _define(operator: Any) -> Any:
     """Return an operator with the same arguments, whose first one and whose result are channels-last."""
     schema = str(private.schema_of(operator))
     name = operator.overloadpacket.__name__
 
-    def compute(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def compute(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         result = operator(x.permute(TO_NCHW).contiguous(), *args, **kwargs)
         return result.permute(TO_NHWC).clone(memory_format=torch.contiguous_format)
 
-    _library.define(name + schema[schema.index("(") :])
-    _library.impl(name, compute, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"xnnpack::{name}", compute, lib=_library)
-    rule_for(f"xnnpack::{name}")(
-        lambda node: AxisRule({next(iter(arguments(node))): [None] * 4}, [[None] * 4])
-    )
-    count_as(f"xnnpack::{name}", name)
-    return getattr(torch.ops.xnnpack, name).default
+    return define(name + schema[schema.index("(") :], compute, compute, counts_as=name)
 
 
 _OPERATORS = {

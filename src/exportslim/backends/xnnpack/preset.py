@@ -8,7 +8,7 @@ from exportslim.backends.target import Pass, Target, is_from
 from exportslim.backends.xnnpack import rewrites, stock
 from exportslim.backends.xnnpack.cost import xnnpack_cost
 from exportslim.backends.xnnpack.delegate import XnnpackDelegate
-from exportslim.backends.xnnpack.processors import ANY, ARM64, Processors
+from exportslim.backends.xnnpack.processors import ANY, ARM64, X86, Processors
 from exportslim.backends.xnnpack.quantization import quantization_at
 from exportslim.backends.xnnpack.rewrites.precision import widen_attention
 from exportslim.backends.xnnpack.rewrites.softmax import shield_softmaxes
@@ -51,6 +51,7 @@ def _unchecked_off_arm() -> str | None:
 
 OWN = _own("xnnpack", ANY)
 OWN_FOR_ARM64 = _own("xnnpack-arm64", ARM64, _unchecked_off_arm)
+OWN_FOR_X86 = _own("xnnpack-x86", X86)
 
 STOCK = _xnnpack(
     "xnnpack-stock",
@@ -65,4 +66,4 @@ STOCK = _xnnpack(
     after_partitioning=(stock.leave_out_boundary_views,),
 )
 
-XNNPACK_PRESETS = {target.name: target for target in (OWN, OWN_FOR_ARM64, STOCK)}
+XNNPACK_PRESETS = {target.name: target for target in (OWN, OWN_FOR_ARM64, OWN_FOR_X86, STOCK)}

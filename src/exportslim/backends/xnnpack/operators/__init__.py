@@ -16,6 +16,7 @@ from exportslim.backends.xnnpack.operators import (
     products,
     quantized,
     reductions,
+    winograd,
 )
 from exportslim.backends.xnnpack.processors import ANY, Processors
 from exportslim.backends.xnnpack.subgraph import Operation, Value
@@ -33,6 +34,7 @@ __all__ = [
     "quantized",
     "reductions",
     "select",
+    "winograd",
 ]
 
 

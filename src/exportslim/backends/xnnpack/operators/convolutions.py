@@ -129,19 +129,27 @@ def _twice(weight: Weight) -> Weight:
 def _with_columns_as_channels(
     g: Emitter, x: Value, weight: Weight, window: Window
 ) -> tuple[Value, Weight, Window]:
-    """Where windows lie side by side, as in a patch embedding, take each one's row for a single pixel.
+    """Where windows begin and end at whole strides, as in a patch embedding, take each stride for one pixel.
 
     The kernels have a cost for each tap, and those for integers pad a tap's channels to four or eight.
     """
     (batch, height, width, channels), (rows, columns) = x.shape, window.kernel
-    side_by_side = (window.stride[1], window.dilation[1], window.before[1]) == (columns, 1, 0)
+    step, margin = window.stride[1], window.before[1]
     is_scaled_alike = weight.scales is None or weight.scales.shape[2:] == (1, 1)
-    if not (side_by_side and is_scaled_alike and sizes.is_static(height, width) and width % columns == 0):
+    is_plain = window.dilation[1] == 1 and is_scaled_alike and sizes.is_static(height, width)
+    if not is_plain or any(amount % step for amount in (width, columns, margin)):
         return x, weight, window
+    padding = [window.before[0], margin // step]
     return (
-        g.reshape(x, [batch, height, width // columns, columns * channels]),
-        replace(weight, data=weight.data.flatten(2).unsqueeze(2)),
-        replace(window, kernel=[rows, 1], stride=[window.stride[0], 1]),
+        g.reshape(x, [batch, height, width // step, step * channels]),
+        replace(weight, data=weight.data.unflatten(2, (-1, step)).flatten(3)),
+        replace(
+            window,
+            kernel=[rows, columns // step],
+            stride=[window.stride[0], 1],
+            before=padding,
+            after=padding,
+        ),
     )
 
 

@@ -16,7 +16,7 @@ from exportslim.analysis.index_maps import only_moves
 from exportslim.backends.xnnpack.rewrites.forms import Form, apply_forms, computes_floats
 from exportslim.backends.xnnpack.rewrites.precision import in_single_precision
 from exportslim.backends.xnnpack.subgraph import is_short_sum
-from exportslim.driver.batch_norms import folded_layer
+from exportslim.driver.batch_norms import AFFINE_MAPS, folded_layer, layer_before
 from exportslim.driver.context import Context
 from exportslim.graph import sizes
 from exportslim.graph.builder import Builder
@@ -33,6 +33,12 @@ def decompose_norms(context: Context) -> None:
     """The pass for our own delegate, which takes any mean."""
     apply_forms(
         context, {BATCH_NORM: _folded}, "folded a batch norm into the weights before it", computes_floats
+    )
+    apply_forms(
+        context,
+        dict.fromkeys(AFFINE_MAPS, _folded),
+        "folded {} into the convolution before it",
+        computes_floats,
     )
     forms: dict[str, Form] = {
         BATCH_NORM: _batch_norm,
@@ -88,10 +94,10 @@ def _has_root_factor(node: Node) -> bool:
 
 
 def _folded(context: Context, builder: Builder, norm: Node) -> Node | None:
-    layer = source_of(norm)
-    if name_of(layer) not in ("convolution", "linear") or not context.is_free(layer):
+    if (layer := layer_before(norm)) is None or not context.is_free(layer):
         return None
-    return folded_layer(builder, norm) if context.has_room_to_change(arguments(layer)["weight"]) else None
+    has_room = name_of(norm) in ("add", "sub") or context.has_room_to_change(arguments(layer)["weight"])
+    return folded_layer(builder, norm) if has_room else None
 
 
 def _batch_norm(context: Context, builder: Builder, norm: Node) -> Node:
