@@ -111,3 +111,10 @@ def test_every_link_within_the_project_leads_somewhere(page):
         assert linked.exists(), path
         headings = re.findall(r"^#+ (.*)", read(linked), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], anchor
+
+
+def test_each_figure_of_the_readmes_results_is_on_the_page_of_benchmarks():
+    results = read(ROOT / "README.md").partition("## Results")[2].partition("\n## ")[0]
+    figures = re.findall(r"(?<![\w.-])\d+\.\d+", results)
+    measured = re.findall(r"\d+\.\d+", read(ROOT / "docs" / "benchmarks.md"))
+    assert figures and [figure for figure in figures if figure not in measured] == []

@@ -2,7 +2,18 @@
 
 import torch
 
-from benchmarks.suites import end_to_end, flow, language, memory, models, npu, quantization, rewrites, scale
+from benchmarks.suites import (
+    end_to_end,
+    flow,
+    language,
+    memory,
+    models,
+    npu,
+    padding,
+    quantization,
+    rewrites,
+    scale,
+)
 from benchmarks.suites.suite import Cells, Settings
 
 SUITES = {
@@ -10,6 +21,7 @@ SUITES = {
     "full-depth": models.FULL_DEPTH,
     "checkpoints": models.CHECKPOINTS,
     "end-to-end": end_to_end.ONE_COMMAND,
+    "padding": padding.PADDING,
     "quantization": quantization.QUANTIZATION,
     "rewrites": rewrites.REWRITES,
     "flow": flow.FLOW,

@@ -1,4 +1,4 @@
-"""Tokens a second of a cached decoder, by position, beside stock lowering, the recipe and llama.cpp."""
+"""Tokens a second of a cached decoder, by position, beside stock lowering and the recipe."""
 
 import math
 import statistics
@@ -12,7 +12,6 @@ import torch
 from torch.export import ExportedProgram
 
 import exportslim
-from benchmarks import llama_cpp
 from benchmarks.artifacts import cached, fingerprint, write_pte
 from benchmarks.cases.language_model import (
     LONGEST_CHUNK,
@@ -95,25 +94,15 @@ def _speeds(
     return speeds
 
 
-def measure_files(sizes: Sizes, files: Mapping[str, Path], folder: Path, settings: Settings) -> Cells:
+def measure_files(sizes: Sizes, files: Mapping[str, Path], settings: Settings) -> Cells:
     peaks = {name: in_child(partial(_peak_bytes, path, sizes)) for name, path in files.items()}
-    others = {"llama.cpp": folder / "f32.gguf", "llama.cpp, Q4_0": folder / "q4_0.gguf"}
-    if others := others if llama_cpp.is_installed() else {}:
-        llama_cpp.write(sizes, *others.values())
     tables: dict[str, dict[str, Cell]] = {}
     for threads in settings.threads:
         speeds = in_child(partial(_speeds, files, sizes, threads, settings.rounds))
-        for label, (start, count) in _calls(sizes).items():
-            for name, path in others.items():
-                seconds, peak = llama_cpp.seconds(
-                    path, start, count, threads, settings.rounds if count == 1 else 3
-                )
-                speeds[label][name], peaks[name] = count / seconds, max(peak, peaks.get(name, 0))
+        for label in _calls(sizes):
             title = f"tokens a second, {label}, {on_threads(threads)}"
             tables[title] = {name: f"{speed:.1f}" for name, speed in speeds[label].items()}
-    tables["file size"] = {
-        name: units.size(path.stat().st_size) for name, path in {**files, **others}.items()
-    }
+    tables["file size"] = {name: units.size(path.stat().st_size) for name, path in files.items()}
     tables["peak memory"] = {name: units.size(peak) for name, peak in peaks.items()}
     return tables
 
@@ -122,7 +111,7 @@ def _measure(sizes: Sizes, settings: Settings) -> Cells:
     load_llm_kernels()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        return measure_files(sizes, write_files(sizes, settings.cache or folder, folder), folder, settings)
+        return measure_files(sizes, write_files(sizes, settings.cache or folder, folder), settings)
 
 
 _CASES = {
