@@ -4,6 +4,7 @@ import ctypes
 import gc
 import multiprocessing
 import re
+import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from exportslim.errors import ExportslimError, summary_of
 T = TypeVar("T")
 
 _RESET_PEAK = "5"  # see clear_refs in proc(5)
+_SECONDS_BETWEEN_SAMPLES = 0.02
 
 
 class ChildFailed(ExportslimError):
@@ -39,6 +41,26 @@ def measured(work: Callable[[], T]) -> tuple[T, Usage]:
     before = _status("VmRSS")
     result, seconds = timed(work)
     return result, Usage(seconds, before, _status("VmHWM") - before)
+
+
+def measured_anonymous(work: Callable[[], T]) -> tuple[T, float, int]:
+    """Return the result, the CPU time, and the process's peak of memory that no file stands behind.
+
+    The kernel keeps no such peak, so a thread samples it.
+    """
+    done, samples = threading.Event(), list[int]()
+
+    def sample() -> None:
+        while not done.wait(_SECONDS_BETWEEN_SAMPLES) or not samples:
+            samples.append(_status("RssAnon") + _status("RssShmem"))
+
+    (sampler := threading.Thread(target=sample)).start()
+    try:
+        result, seconds = timed(work)
+    finally:
+        done.set()
+        sampler.join()
+    return result, seconds, max(samples)
 
 
 def in_child(work: Callable[[], T], start_method: str = "fork") -> T:

@@ -6,6 +6,7 @@ from benchmarks.suites import (
     end_to_end,
     flow,
     language,
+    large,
     memory,
     models,
     npu,
@@ -29,6 +30,7 @@ SUITES = {
     "npu": npu.NPU,
     "scale": scale.SCALE,
     "memory": memory.MEMORY,
+    "large": large.LARGE,
 }
 
 

@@ -26,7 +26,7 @@ class LoweringError(ExportslimError):
 
 
 class QuantizationError(ExportslimError):
-    """A named scheme exceeds ``max_error``. The message names the layers most at fault."""
+    """A named scheme exceeds ``max_error``, or changes no layer. The message names the layers at fault."""
 
 
 class VerificationError(ExportslimError, AssertionError):

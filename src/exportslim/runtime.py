@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,16 @@ def set_threads(count: int) -> None:
     """Resize the process's thread pool. Methods loaded earlier hold the old one, and must not run again."""
     get_runtime()
     importlib.import_module("executorch.extension.pybindings.portable_lib")._unsafe_reset_threadpool(count)
+
+
+def host_in_words() -> str:
+    """Return this machine's processor, with the number of threads that the runtime uses."""
+    get_runtime()
+    threads = importlib.import_module(
+        "executorch.extension.pybindings.portable_lib"
+    )._threadpool_get_thread_count()
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name}, with {threads} thread{'s' * (threads != 1)}"
 
 
 class LoadedMethod:

@@ -90,6 +90,17 @@ def spooled(tensor: torch.Tensor) -> torch.Tensor:
     return empty.set_(mapped, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def spooled_zeros(*shape: int) -> torch.Tensor:
+    """Return float32 zeros that are mapped from a temporary file, to which writes go too."""
+    zeros = torch.zeros(shape)
+    if not zeros.numel() or not os.path.isdir(_DESCRIPTORS):
+        return zeros
+    with _temporary_file(zeros.nbytes) as file:
+        file.write(bytes_of_storage(zeros.untyped_storage()))  # A full disk must show now.
+        file.flush()
+        return torch.from_file(f"{_DESCRIPTORS}/{file.fileno()}", True, zeros.numel()).view(shape)
+
+
 def bytes_of_storage(storage: torch.UntypedStorage) -> memoryview:
     """Return a view of the bytes. It goes by DLPack, since ``numpy()`` would forbid resizing for good."""
     return numpy.from_dlpack(torch.empty(0, dtype=torch.uint8).set_(storage)).data

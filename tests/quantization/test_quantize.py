@@ -293,7 +293,7 @@ def test_a_weight_that_is_tagged_for_a_data_file_is_left_with_its_reason():
         ({"scheme": "int3"}, "dynamic_int8"),
         ({"prefer": "both"}, "'speed' or 'size'"),
         ({"max_error": math.nan}, "0 or more"),
-        ({"metric": "top1"}, "Pass a function"),
+        ({"metric": "top1"}, "or a function"),
         ({"metric": lambda want, got: want}, "one number"),
         ({"target": "portable"}, "no quantized kernels"),
         ({"target": "tosa", "scheme": "int4"}, "static kernels only"),

@@ -131,6 +131,7 @@ def test_json_has_a_version_and_every_field(tmp_path):
         "lowering",
         "quantization",
         "timing",
+        "export",
     ]
     assert saved["version"] == 1
     assert saved["changes"][0]["source"] == note().source

@@ -66,8 +66,12 @@ def test_state_that_no_call_changes_is_listed():
 
 @needs_executorch
 def test_the_runtime_reaches_the_last_slot_too():
+    from executorch.exir import ExecutorchBackendConfig
+    from executorch.exir.passes import MemoryPlanningPass
+
     methods = {"right": decoder(), "short": decoder(SLOTS - 1)}
-    lowered = exportslim.lower(methods)
+    by_name = ExecutorchBackendConfig(memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True))
+    lowered = exportslim.lower(methods, backend_config=by_name)
     checked = exportslim.verify(methods, lowered)
     assert "right: inputs_1 moved by 99" in checked.calls
     assert checked.unchecked[-1] == "Each method ran alone, so none saw another's writes to: state cache"

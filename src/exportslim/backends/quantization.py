@@ -20,6 +20,7 @@ class Precision(enum.Enum):
     """How a layer stores its weights and computes. The values are the names of the schemes."""
 
     FLOAT = "float"
+    WEIGHT_FLOAT16 = "weight_float16"  # float16 weights, float32 arithmetic
     WEIGHT_INT8 = "weight_int8"  # int8 weights by channel, float arithmetic
     DYNAMIC_INT8 = "dynamic_int8"  # and int8 activations, with a range measured for each row as it comes
     STATIC_INT8 = "static_int8"  # and int8 activations and results, with calibrated ranges
@@ -36,11 +37,13 @@ class Quantization:
         integer_operators: The operators without weights, by name, that can run on static int8.
         quantizer: Makes the backend's PT2E ``Quantizer``, if the backend needs its own annotation.
             It then decides the form of static int8, and no other precision is used.
+        processor: The processor that the costs describe, in words, if they are in nanoseconds.
     """
 
     cost: Callable[[Work, Precision, int], float | None]
     integer_operators: frozenset[str] = frozenset()
     quantizer: MakeQuantizer | None = None
+    processor: str | None = None
 
 
 def static_only(quantizer: MakeQuantizer, cost: Callable[[Work], float]) -> Quantization:

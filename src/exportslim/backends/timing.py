@@ -19,6 +19,7 @@ class Rates:
     """The time of vectorized kernels, such as a delegate has, for each unit of their work.
 
     Attributes:
+        processor: What they describe, in words.
         product: A multiply or an add in a matrix product or a convolution, by precision.
         indirect_product: The same in float32, in a convolution that finds its pixels through pointers.
         depthwise: The same in a depthwise convolution, which its loads limit in any precision.
@@ -32,6 +33,7 @@ class Rates:
         filter_byte: Fetching a byte of a filter, which the other layers have pushed out of the cache.
     """
 
+    processor: str
     product: Mapping[Precision, float] = field(hash=False)
     indirect_product: float
     depthwise: float
@@ -47,6 +49,7 @@ class Rates:
 
 # From the runtime's profiles, on a processor with AVX-512 and int8 dot products.
 X86 = Rates(
+    processor="an x86 processor with AVX-512 and VNNI",
     product={
         Precision.FLOAT: 0.008,
         Precision.WEIGHT_INT8: 0.0085,
@@ -72,6 +75,7 @@ AVX2 = replace(X86, product={key: 2 * time for key, time in X86.product.items()}
 # Estimated from the instructions that a Cortex-A76 executes, at five a nanosecond. Instructions do not show
 # the traffic to memory, for which 12 bytes a nanosecond are assumed.
 NEON = Rates(
+    processor="an Arm Cortex-A76",
     product={
         Precision.FLOAT: 0.034,
         Precision.WEIGHT_INT8: 0.044,

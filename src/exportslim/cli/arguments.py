@@ -9,7 +9,7 @@ from typing import Any
 from exportslim import __version__
 
 _TARGETS = "a preset; an unknown name lists them all"
-_SCHEMES = ("auto", "dynamic_int8", "static_int8", "weight_int8", "int4")
+_SCHEMES = ("auto", "dynamic_int8", "static_int8", "weight_int8", "int4", "weight_float16")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

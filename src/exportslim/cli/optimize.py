@@ -19,6 +19,8 @@ def run(options: Namespace, screen: Screen) -> None:
     archive = steps.load(options, screen)
     program, facts = archive.program, None
     calls = steps.calls(program, options, screen)
+    if wants_pte and not options.quantize:
+        steps.check_can_verify(program, target, options)
     if options.quantize:
         quantized = steps.quantized(program, target, calls, options, screen)
         program, facts = quantized.program, quantized.report.quantization

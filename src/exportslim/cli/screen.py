@@ -14,6 +14,8 @@ from typing import IO, TYPE_CHECKING, Any
 from rich.console import Console
 from rich.text import Text
 
+from exportslim.progress import listening
+
 if TYPE_CHECKING:
     from exportslim.report.table import Table
 
@@ -33,7 +35,12 @@ class Screen:
         """Show a spinner on a terminal, or a line in a log. Yield a function that reports progress."""
         if self._remarks.is_terminal:
             with self._remarks.status(Text(doing)) as status:
-                yield lambda detail: status.update(Text(f"{doing}. {detail}"))
+
+                def at_once(detail: str) -> None:
+                    status.update(Text(f"{doing}. {detail}"))
+
+                with listening(at_once):
+                    yield at_once
             return
         self.remark(f"{doing}...")
         last = time.monotonic()
@@ -44,7 +51,8 @@ class Screen:
                 last = time.monotonic()
                 self.remark(f"  {detail}")
 
-        yield now_and_then
+        with listening(now_and_then):
+            yield now_and_then
 
     def say(self, text: str, style: str = "") -> None:
         from exportslim.report.terminal import literal

@@ -1,7 +1,8 @@
 """The steps that several commands share, each with its line of progress."""
 
 from argparse import Namespace
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -16,6 +17,7 @@ from exportslim.pipeline import Result, optimize
 from exportslim.quantization import Quantized, quantize
 from exportslim.report import Report
 from exportslim.verification import verify
+from exportslim.verification.needs import check_file_will_fit
 
 
 def load(options: Namespace, screen: Screen) -> archive.Archive:
@@ -65,6 +67,20 @@ def lowering(target: Target, screen: Screen) -> AbstractContextManager[Any]:
     return screen.step(f"Optimizing and lowering for {target.name}")
 
 
+def check_can_verify(program: ExportedProgram, target: Target, options: Namespace) -> None:
+    if options.verify:
+        with _naming_no_verify(options):
+            check_file_will_fit([program], target)
+
+
+@contextmanager
+def _naming_no_verify(options: Namespace) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Cannot verify {options.model}. {error} Or pass --no-verify.") from error
+
+
 def verdict(
     program: ExportedProgram,
     result: Result | Lowered,
@@ -76,11 +92,8 @@ def verdict(
     if not options.verify:
         return "Not verified."
     original = "the quantized program" if getattr(options, "quantize", None) else "the original program"
-    with screen.step("Verifying"):
-        try:
-            return verify(program, result, calls, tolerance=options.tolerance).describe(original)
-        except InputError as error:
-            raise InputError(f"Cannot verify {options.model}. {error} Or pass --no-verify.") from error
+    with screen.step("Verifying"), _naming_no_verify(options):
+        return verify(program, result, calls, tolerance=options.tolerance).describe(original)
 
 
 def save_report(report: Report, options: Namespace, screen: Screen) -> None:

@@ -48,7 +48,7 @@ def deep_copy(values: Mapping[Any, Any]) -> dict[Any, Any]:
     dense = [x for x in values.values() if isinstance(x, torch.Tensor) and x.layout is torch.strided]
     blanks = [x for x in dense if _is_large_blank(x)]
     holders = Counter(map(private.storage_id, dense if blanks else ()))
-    made = {id(x): _blank_like(x) for x in blanks if holders[private.storage_id(x)] == 1}
+    made = {id(x): blank_like(x) for x in blanks if holders[private.storage_id(x)] == 1}
     return copy.deepcopy(dict(values), made)
 
 
@@ -68,7 +68,7 @@ def _is_large_blank(x: torch.Tensor) -> bool:
     return not numpy.count_nonzero(numpy.asarray(bytes_of_storage(x.untyped_storage())))
 
 
-def _blank_like(x: torch.Tensor) -> torch.Tensor:
-    """NumPy asks the system for cleared pages, where torch would fill them."""
+def blank_like(x: torch.Tensor) -> torch.Tensor:
+    """Return zeros that take memory only where they are written. NumPy asks the system for cleared pages."""
     storage = torch.from_numpy(numpy.zeros(x.untyped_storage().nbytes(), numpy.uint8)).untyped_storage()
     return torch.empty(0, dtype=x.dtype).set_(storage, x.storage_offset(), x.shape, x.stride())

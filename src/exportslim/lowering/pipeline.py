@@ -54,6 +54,8 @@ from exportslim.lowering.stages.state import (
 )
 from exportslim.lowering.stages.structure import outline, prepare, stitch
 from exportslim.pipeline import pass_names_of
+from exportslim.progress import say
+from exportslim.resources import require_disk_for
 
 _log = logging.getLogger(__name__)
 
@@ -95,6 +97,7 @@ OPTIONAL_STAGES = [stage.name for stage in OWN_DELEGATE if stage.is_optional]
 
 def lower_request(request: Request) -> tuple[Lowered, list[str]]:
     """Return the result of all the stages, and the warnings for the user."""
+    require_disk_for(request.methods.values())
     try:
         with copying_once():
             job = start(request)
@@ -138,7 +141,8 @@ def start(request: Request) -> Job:
 def run(job: Job, stages: Sequence[Stage]) -> Iterator[Stage]:
     """Run the stages, and yield each when it is done, so that a caller can look at the job or stop."""
     with job.monitors:
-        for stage in stages:
+        for number, stage in enumerate(stages, start=1):
+            say(f"Stage {number} of {len(stages)}: {stage.name}")
             begun = time.perf_counter()
             with explained(f"run the stage {stage.name!r}", job.programs.values()):
                 stage.run(job)

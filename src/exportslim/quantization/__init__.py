@@ -21,9 +21,10 @@ from exportslim.extras import require_executorch, require_extra
 from exportslim.graph.signature import check_is_program
 from exportslim.isolation import isolated
 from exportslim.quantization.divergence import kl_divergence
-from exportslim.quantization.holdout import calls_for, unmeasured_calls_for
+from exportslim.quantization.holdout import calls_for, checking_calls_for, unmeasured_calls_for
 from exportslim.quantization.progress import open_progress
 from exportslim.report import Report
+from exportslim.spooling import temporary_folder
 from exportslim.verification.execution import Programs
 
 __all__ = ["Quantized", "quantize"]
@@ -60,7 +61,7 @@ def quantize(
     """Return the optimized program, with each layer as coarse as ``max_error`` allows.
 
     Args:
-        program: A float32 program, or a dict of methods. It is left as it is.
+        program: A program in float32, bfloat16 or float16, or a dict of methods. It is left as it is.
         target: A ``Target``, or the name of a preset.
         inputs: Real calls in the order of use: a list, a ``DataLoader`` or any other iterable. A
             quarter are kept from calibration, to confirm the error. By default, the example. For
@@ -69,8 +70,9 @@ def quantize(
         metric: Replaces that distance. It takes the float outputs and the quantized outputs of one
             call and returns a number, whose mean over the calls must be within ``max_error``.
             ``kl_divergence`` names the mean KL divergence of the logits in the first output.
-        scheme: ``auto`` chooses for each layer. ``dynamic_int8``, ``static_int8``, ``weight_int8``
-            and ``int4`` apply to all layers, and raise ``QuantizationError`` above ``max_error``.
+        scheme: ``auto`` chooses for each layer. ``dynamic_int8``, ``static_int8``, ``weight_int8``,
+            ``int4`` and ``weight_float16`` apply to all layers. They raise ``QuantizationError`` above
+            ``max_error``, or if no layer would change.
         prefer: ``speed`` or ``size``: what ``auto`` spends the error on.
         spare: The share by which the weights of a named scheme may grow, so that the layers that
             matter most take the next finer precision.
@@ -101,7 +103,11 @@ def quantize(
     require_executorch()
     # Calibration needs autograd, whatever mode the caller is in.
     with torch.inference_mode(False), torch.no_grad():
-        calls = calls_for(program, inputs) if measure else unmeasured_calls_for(program, inputs)
+        if scheme == "weight_float16":
+            calls = checking_calls_for(program, inputs)
+            measure = measure and bool(calls.all)
+        else:
+            calls = calls_for(program, inputs) if measure else unmeasured_calls_for(program, inputs)
         from exportslim.quantization.steps import Quantizing, Request
 
         disabled = frozenset([disable] if isinstance(disable, str) else disable)
@@ -109,7 +115,7 @@ def quantize(
         request = Request(
             target, quantization, calls, limit, metric, _SCHEMES[scheme], prefer, float(spare), disabled
         )
-        with tempfile.TemporaryDirectory() as folder, open_progress(progress) as shown:
+        with tempfile.TemporaryDirectory(dir=temporary_folder()) as folder, open_progress(progress) as shown:
             quantized, report = Quantizing(methods, request, Path(folder), shown).run()
     return Quantized(quantized if isinstance(program, Mapping) else quantized["forward"], report, target)
 

@@ -2,9 +2,11 @@
 
 For a random vector ``v`` of signs, the gradient ``g`` of ``v . outputs`` at a tensor says what a small
 change ``d`` there does: the mean of ``(g . d)^2`` is the squared change in the outputs. So one backward
-pass a call estimates the error of rounding each layer.
+pass a call estimates the error of rounding each layer. A layer's statistics are updated as that pass reaches
+it, and its gradients and activations are freed at once.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -15,23 +17,30 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from exportslim.errors import summary_of
-from exportslim.graph.nodes import operator_of
+from exportslim.errors import is_out_of_memory, summary_of
+from exportslim.graph.nodes import dtype_of, is_tensor, name_of, operator_of, source_of
+from exportslim.graph.origins import blank_like
+from exportslim.ops.families import COPIES
+from exportslim.ops.half import HALVES, is_widening
 from exportslim.quantization.divergence import fisher_probe, logits_in
+from exportslim.quantization.half_weights import widening_by_blocks
 from exportslim.quantization.integer_regions import Ranges
 from exportslim.quantization.layers import Layer
 from exportslim.quantization.statistics import LookupStatistics, ProductStatistics
+from exportslim.spooling import LARGE
 from exportslim.verification.calls import Call
 from exportslim.verification.execution import Execution
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Tap:
-    """A value that one call computed, in a form that autograd can give the gradient at."""
+    """A value that one call computed, and for a layer its input, until their gradients have come."""
 
     node: Node
     result: Tensor
-    source: Tensor | None = None  # of a layer
+    source: Tensor | None = None
+    at_result: Tensor | None = None
+    at_source: Tensor | None = None
 
 
 class Calibration:
@@ -54,8 +63,9 @@ class Calibration:
         None means that the error is the KL divergence of the first output.
         """
         self.generator = torch.Generator().manual_seed(0)
+        is_large = sum(layer.weight.numel() for layer in layers) >= LARGE
         self.products = {
-            layer: ProductStatistics(layer, self.generator) for layer in layers if layer.products
+            layer: ProductStatistics(layer, self.generator, is_large) for layer in layers if layer.products
         }
         self.lookups = {
             layer: LookupStatistics(layer) for layer in layers if any(site.is_lookup for site in layer.sites)
@@ -65,7 +75,8 @@ class Calibration:
         self._execution, self._output_norms, self._calls = execution, output_norms, calls
         self._sites = {site.node: (layer, site) for layer in layers for site in layer.sites}
         self._anchor = torch.tensor(-0.0, requires_grad=True)  # adding it changes no value
-        self._taps: list[_Tap] = []
+        self._taps: dict[int, _Tap] = {}  # Those that nothing was learnt from yet, by number.
+        self._is_learning = False
         self._state_sensitivity: dict[str, float] = {}
         # After a fork, autograd's threads would race to rebuild torch's thread pool, and abort.
         torch.set_num_threads(torch.get_num_threads())
@@ -73,7 +84,7 @@ class Calibration:
     def skip(self, call: Call) -> None:
         """Let a call move the state on, and learn nothing from it."""
         if self._execution.state:
-            self._execution.run(call.method, call.values)
+            self._execution.run(call.method, call.values, widening_by_blocks)
 
     def add(self, call: Call) -> None:
         state = self._execution.state
@@ -85,15 +96,11 @@ class Calibration:
         probes += [(state[name], self._state_probe(name, old, state[name])) for name, old in before.items()]
         state.update({name: x.detach() for name, x in state.items()})
 
-        taps, self._taps = self._taps, []
-        tapped = [x for tap in taps for x in (tap.result, tap.source) if x is not None]
-        gradients = self._gradients(probes, [*tapped, *before.values()])
         for name, old in before.items():
-            if old in gradients:
-                self._state_sensitivity[name] = float(gradients[old].square().sum())
-        with torch.no_grad():
-            while taps:
-                self._learn(taps.pop(), gradients)
+            old.register_hook(functools.partial(self._note_state_gradient, name))
+        self._propagate(probes)
+        for number in reversed(list(self._taps)):  # Autograd did not reach these.
+            self._learn(self._taps.pop(number))
 
     # ---- forward
 
@@ -106,12 +113,24 @@ class Calibration:
             args = (*args[:position], source, *args[position + 1 :])
         elif _stops_gradients(node):
             args, kwargs = map_aggregate((args, kwargs), lambda x: x.detach() if isinstance(x, Tensor) else x)
-        result = run(args, kwargs)
+        elif _only_rounds(node):  # Small gradients would vanish in float16.
+            return args[0]
+        result = widening_by_blocks(node, args, kwargs, run)
         if source is None and node not in self.ranges.observed:
             return result
         result = result if result.requires_grad else self._tracked(result)
-        self._taps.append(_Tap(node, result, source))
+        self._tap(node, result, source)
         return result
+
+    def _tap(self, node: Node, result: Tensor, source: Tensor | None) -> None:
+        number = len(self._taps)
+        self._taps[number] = _Tap(node, result.detach(), None if source is None else source.detach())
+        # A layer's own input has no other reader, so its gradient comes right after that of the result.
+        waits = source is not None and source.requires_grad
+        if result.requires_grad:
+            result.register_hook(functools.partial(self._note_gradient, number, "at_result", not waits))
+        if source is not None and waits:
+            source.register_hook(functools.partial(self._note_gradient, number, "at_source", True))
 
     def _tracked(self, value: Tensor) -> Tensor:
         with torch.enable_grad():
@@ -136,45 +155,65 @@ class Calibration:
         """What a call writes matters to later calls about as much as all earlier writes did to the last."""
         written = old != new
         share = self._state_sensitivity.get(name, 0) / max(int(written.sum()), 1)
-        return torch.zeros_like(new).masked_scatter_(written, self._signs(new[written]) * math.sqrt(share))
+        return blank_like(new).masked_scatter_(written, self._signs(new[written]) * math.sqrt(share))
 
-    def _gradients(self, probes: list[tuple[Tensor, Tensor]], values: list[Tensor]) -> dict[Tensor, Tensor]:
-        """Return the gradient at each value that has a finite one other than zero."""
-        probes = [(output, probe) for output, probe in probes if output.requires_grad]
-        values = [value for value in values if value.requires_grad]
-        if not probes or not values:
-            return {}
+    def _propagate(self, probes: list[tuple[Tensor, Tensor]]) -> None:
+        """Run the backward pass. Every tap depends on the anchor, so the pass reaches all that it can."""
+        if not (probes := [(output, probe) for output, probe in probes if output.requires_grad]):
+            return
         outputs, directions = zip(*probes, strict=True)
         try:
-            found = torch.autograd.grad(outputs, values, directions, allow_unused=True)
+            torch.autograd.grad(outputs, self._anchor, directions, allow_unused=True)
         except RuntimeError as error:  # an operator without a derivative, or a write to a saved value
+            if self._is_learning or is_out_of_memory(error):
+                raise
             self.remarks.add(f"Each layer's error was estimated at its own result: {summary_of(error)}.")
-            return {}
-        pairs = zip(values, found, strict=True)
-        return {value: g for value, g in pairs if g is not None and 0 < float(g.norm()) < math.inf}
 
-    def _learn(self, tap: _Tap, gradients: dict[Tensor, Tensor]) -> None:
+    def _note_gradient(self, number: int, field: str, is_last: bool, gradient: Tensor | None) -> None:
+        setattr(self._taps[number], field, gradient if _is_usable(gradient) else None)
+        if is_last:
+            self._is_learning = True
+            self._learn(self._taps.pop(number))
+            self._is_learning = False
+
+    def _note_state_gradient(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None and _is_usable(gradient):
+            self._state_sensitivity[name] = float(gradient.norm()) ** 2
+
+    def _learn(self, tap: _Tap) -> None:
         if not tap.result.numel():
             return
-        at_result = gradients.pop(tap.result, None)
+        at_result, at_source = tap.at_result, tap.at_source
         if at_result is None:
             at_result = self._as_an_output(tap.result)
         if tap.node in self.ranges.observed:
-            self.ranges[tap.node].add(tap.result.detach(), at_result)
+            self.ranges[tap.node].add(tap.result, at_result)
         if tap.source is None:
             return
         layer, site = self._sites[tap.node]
         if site.is_lookup:
             self.lookups[layer].add(tap.source, at_result)
             return
-        at_source = gradients.pop(tap.source, None)
         if at_source is None:
-            at_source = self._as_an_output(tap.source) if site.is_convolution else at_result @ site.weight
-        self.products[layer].add(site, tap.source.detach(), at_source, at_result)
+            at_source = (
+                self._as_an_output(tap.source) if site.is_convolution else at_result @ site.weight.float()
+            )
+        self.products[layer].add(site, tap.source, at_source, at_result)
 
     def _as_an_output(self, value: Tensor) -> Tensor:
         """Return a stand-in for the gradient at a value that autograd does not reach."""
         return self._signs(value) / ((float(value.norm()) or math.inf) * math.sqrt(self._calls))
+
+
+def _is_usable(gradient: Tensor | None) -> bool:
+    return gradient is not None and 0 < float(gradient.norm()) < math.inf
+
+
+def _only_rounds(node: Node) -> bool:
+    """Whether the call casts float32 to 16 bits, and the result is only returned or cast back."""
+    is_cast = name_of(node) in COPIES and is_tensor(node) and dtype_of(node) in HALVES
+    is_narrowing = is_cast and dtype_of(source_of(node)) == torch.float32
+    return is_narrowing and all(user.op == "output" or is_widening(user) for user in node.users)
 
 
 def _stops_gradients(node: Node) -> bool:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
@@ -11,7 +12,7 @@ from exportslim.errors import InputError
 
 def kl_divergence(want: Any, got: Any) -> float:
     """Return the mean over all rows of the divergence of ``got`` from ``want``, in nats."""
-    log_p, log_q = (logits_in(outputs).log_softmax(-1) for outputs in (want, got))
+    log_p, log_q = (logits_in(outputs).log_softmax(-1, dtype=torch.float32) for outputs in (want, got))
     terms = (log_p.exp() * (log_p - log_q)).masked_fill_(log_p.isneginf(), 0)
     return max(float(terms.sum(-1).mean()), 0)
 

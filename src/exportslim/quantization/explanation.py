@@ -1,6 +1,7 @@
 """Why each layer has its precision, in words."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from torch.fx import Node
@@ -13,6 +14,7 @@ from exportslim.quantization.search import Knapsack, Plan
 from exportslim.report.quantization_facts import LayerFacts
 
 _BLAMED = 3
+_NO_KERNEL, _NOT_REACHED = "the target has no kernel for it", "no call reached it with finite values"
 
 
 def explain_layer(
@@ -22,7 +24,7 @@ def explain_layer(
     next_best = min(better, key=lambda option: option.variance, default=None)
     is_float = chosen.precision is Precision.FLOAT
     if len(options) == 1:
-        reason = "no call reached it with finite values" if has_kernel else "the target has no kernel for it"
+        reason = _NOT_REACHED if has_kernel else _NO_KERNEL
     elif is_named and any(each.bytes < chosen.bytes for each in options):
         reason = "it is among the layers that matter most"
     elif is_named:
@@ -48,7 +50,28 @@ def most_at_fault(plan: Plan) -> str:
     worst = sorted(plan.values(), key=lambda option: -option.variance)[:_BLAMED]
     total = sum(option.variance for option in plan.values())
     shares = (f"{each.layer.name} ({each.variance / total:.0%})" for each in worst if each.variance)
-    return ", ".join(shares)
+    return f"Most at fault: {', '.join(shares)}. " if total else ""
+
+
+def why_no_layer_changes(
+    precisions: Mapping[Layer, Sequence[Precision]], refused: Mapping[Node, str], scheme: Precision
+) -> str:
+    """Return each reason once, with the first layer that has it."""
+    reasons = [(name_for(node), reason) for node, reason in refused.items()]
+    for layer, coarser in precisions.items():
+        is_out_of_range = scheme is Precision.WEIGHT_FLOAT16 and not layer.fits_float16
+        lack = "its weights are outside float16's range" if is_out_of_range else _NO_KERNEL
+        reasons.append((layer.name, _NOT_REACHED if coarser else lack))
+    if not reasons:
+        return "The program has no linear layer, convolution or embedding with constant float weights."
+    counts, first = (
+        Counter(reason for _, reason in reasons),
+        {reason: name for name, reason in reversed(reasons)},
+    )
+    return " ".join(
+        f"For {first[reason]}{f' and {count - 1} more' if count > 1 else ''}, {reason}."
+        for reason, count in counts.most_common(_BLAMED)
+    )
 
 
 def why_nothing_fits(

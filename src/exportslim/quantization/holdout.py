@@ -57,6 +57,13 @@ def unmeasured_calls_for(programs: ExportedProgram | Programs, inputs: Any) -> C
     return Calls(_given_or_examples(programs, inputs), frozenset(), [], are_real=inputs is not None)
 
 
+def checking_calls_for(programs: ExportedProgram | Programs, inputs: Any) -> Calls:
+    """Return the calls for a scheme that is fitted to none. There are none if a method has no example."""
+    methods = [programs] if isinstance(programs, ExportedProgram) else programs.values()
+    has_calls = inputs is not None or all(each.example_inputs for each in methods)
+    return Calls(_given_or_examples(programs, inputs) if has_calls else [], frozenset(), [])
+
+
 def _given_or_examples(programs: ExportedProgram | Programs, inputs: Any) -> list[Call]:
     if inputs is not None:
         return read_calls(programs, inputs, to_calibrate=True)

@@ -1,5 +1,6 @@
 """The layers of a program: each weight, with the products and lookups that read it."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -9,7 +10,9 @@ from torch.fx import Node
 
 from exportslim.graph.editor import Editor
 from exportslim.graph.journal import module_of
-from exportslim.graph.nodes import arguments, name_of, rank_of, shape_of
+from exportslim.graph.nodes import arguments, dtype_of, name_of, rank_of, shape_of, source_of
+from exportslim.ops.families import PERMUTES, order_of
+from exportslim.ops.half import is_widening
 from exportslim.quantization.methods import Method
 
 _CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d", "convolution"})
@@ -21,12 +24,16 @@ _ARGUMENTS = {
     **_MATMULS,
     "embedding": ("indices", "weight", ""),
 }
+_LEAST_FOR_FLOAT16 = 2.0**-12
 _AFFINE = {"layer_norm": ("weight", "bias"), "rms_norm": ("weight",), "mul": ("other",)}
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """One call that reads a weight. The weight's first axis is that of the result's channels, or of rows."""
+    """One call in float32 that reads a weight, which may be stored in 16 bits.
+
+    The weight's first axis is that of the result's channels, or of rows.
+    """
 
     node: Node
     input: Node
@@ -65,6 +72,12 @@ class Layer:
     def matrix(self) -> Tensor:
         return self.weight.flatten(1)
 
+    @functools.cached_property
+    def fits_float16(self) -> bool:
+        """Whether float16 has the range for the largest weight, and its full precision near that."""
+        largest = max(float(self.weight.amax()), -float(self.weight.amin()))
+        return largest == 0 or _LEAST_FOR_FLOAT16 <= largest <= torch.finfo(torch.float16).max
+
     @property
     def products(self) -> list[Site]:
         return [site for site in self.sites if not site.is_lookup]
@@ -100,16 +113,15 @@ def site_of(editor: Editor, node: Node) -> Site | str | None:
     name = name_of(node)
     if name not in _ARGUMENTS:
         return None
-    args = arguments(node)
-    source, weight_node, bias_node = (args.get(key) for key in _ARGUMENTS[name])
-    weight, bias = editor.stored(weight_node), editor.constant(bias_node)
+    args, (source, weight_node, bias_node) = arguments(node), operands_of_layer(node)
+    weight, bias = _stored(editor, weight_node), editor.constant(_before_widening(bias_node))
     if weight is None or not weight.is_floating_point() or not weight.numel():
         return None
     assert isinstance(source, Node) and isinstance(weight_node, Node)
-    if editor.is_external(weight_node):
+    if editor.is_external(_before_widening(_before_transposing(weight_node))):
         return "its weight is tagged for a data file, where it may be swapped: tag it after quantizing"
-    if weight.dtype != torch.float32:
-        return f"its weights are {weight.dtype}: export model.float() to quantize it"
+    if dtype_of(node) != torch.float32:
+        return f"it computes in {dtype_of(node)}: export model.float() to quantize it"
     if name in _TRANSPOSED_CONVOLUTIONS or args.get("transposed"):
         return "transposed convolutions are not quantized"
     if name in _CONVOLUTIONS and rank_of(source) != weight.dim():
@@ -121,9 +133,35 @@ def site_of(editor: Editor, node: Node) -> Site | str | None:
         return "its bias is not one constant for each channel"
     if args.get("alpha", 1) != 1 or args.get("beta", 1) != 1:
         return "it scales its product or its bias"
-    if not weight.sum().isfinite():
+    if not (weight.amin().isfinite() and weight.amax().isfinite()):
         return "its weights are not all finite"
-    return Site(node, source, weight_node, weight, None if bias is None else bias.detach())
+    return Site(node, source, weight_node, weight, None if bias is None else bias.detach().float())
+
+
+def operands_of_layer(node: Node) -> tuple[Node | None, ...]:
+    """Return the input, the weight and the bias, which are all None for a call of another kind."""
+    keys = _ARGUMENTS.get(name_of(node))
+    return tuple(map(arguments(node).get, keys)) if keys else (None,) * 3
+
+
+def takes_weight_transposed(node: Node) -> bool:
+    return name_of(node) in _MATMULS
+
+
+def _stored(editor: Editor, weight: Node | None) -> Tensor | None:
+    """Return a weight as it is stored, past its cast from 16 bits and a transpose of that."""
+    source = _before_transposing(weight)
+    tensor = editor.stored(_before_widening(source))
+    return tensor if tensor is None or source is weight else tensor.t()
+
+
+def _before_widening(x: Node | None) -> Node | None:
+    return source_of(x) if x is not None and is_widening(x) else x
+
+
+def _before_transposing(x: Node | None) -> Node | None:
+    is_transpose = x is not None and name_of(x) in PERMUTES and list(order_of(x)) == [1, 0]
+    return source_of(x) if x is not None and is_transpose and is_widening(source_of(x)) else x
 
 
 def affine_arguments(editor: Editor, node: Node) -> list[str]:
@@ -140,6 +178,6 @@ def affine_arguments(editor: Editor, node: Node) -> list[str]:
 
 def _share_a_weight(a: Site, b: Site) -> bool:
     """By value, since folding a transpose copies a tied weight."""
-    if a.weight.shape != b.weight.shape or a.groups != b.groups:
+    if (a.weight.shape, a.weight.dtype, a.groups) != (b.weight.shape, b.weight.dtype, b.groups):
         return False
     return torch.equal(a.weight[0], b.weight[0]) and torch.equal(a.weight, b.weight)

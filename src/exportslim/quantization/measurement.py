@@ -5,9 +5,10 @@ import ctypes
 import gc
 import math
 import platform
+import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,10 @@ from torch import Tensor
 from exportslim.backends.target import Target
 from exportslim.errors import ExportslimError, InputError, LoweringWarning, summary_of
 from exportslim.lowering import lower
+from exportslim.quantization.half_weights import widening_by_blocks
 from exportslim.quantization.holdout import Calls
 from exportslim.quantization.progress import Progress
-from exportslim.verification.execution import Execution, Programs
+from exportslim.verification.execution import Execution, Programs, written_by_any
 from exportslim.verification.inputs import outgrows_example
 from exportslim.verification.on_runtime import Session, obstacle_for_target, obstacle_to_running
 
@@ -31,11 +33,17 @@ _Output = tuple[str, int]  # a method, and a position among its flat outputs
 
 @dataclass(frozen=True)
 class Errors:
-    """``cautious`` is the worse of the two plus its standard error, which a few fragile calls make large."""
+    """What a trial showed.
+
+    Attributes:
+        cautious: The worse of the two errors plus its standard error, which a few fragile calls make large.
+        seconds: The time of an average call, if the trial ran on the runtime.
+    """
 
     calibration: float
     held_out: float | None
     cautious: float
+    seconds: float | None = None
 
     @property
     def worst(self) -> float:
@@ -54,7 +62,7 @@ class Reference:
         execution, squares = Execution(programs), defaultdict[_Output, float](float)
         for index, call in progress.track("Running the float program", calls.all):
             try:
-                outputs = execution.run(call.method, call.values).outputs
+                outputs = execution.run(call.method, call.values, widening_by_blocks).outputs
             except (RuntimeError, IndexError, AssertionError) as error:
                 raise InputError(f"The program fails on call {index}: {summary_of(error)}.") from error
             for position, output in _floats(outputs):
@@ -102,6 +110,7 @@ class Measurement:
     def _errors(self, runner: Session | Execution, doing: str) -> Errors:
         calls = self._reference.calls
         totals = {is_held_out: _Total() for is_held_out in (False, True)}
+        times = defaultdict[str, list[float]](list)
         for index, call in self._progress.track(f"{doing}: measuring", calls.all):
             want, total = self._reference.outputs(index), totals[index in calls.held_out]
             try:
@@ -109,12 +118,28 @@ class Measurement:
             except RuntimeError as error:
                 message = f"The quantized program fails on call {index}: {summary_of(error)}."
                 raise ExportslimError(message) from error
+            if isinstance(runner, Session):
+                times[call.method].append(runner.last_seconds)
             if self._metric:
                 total.scores.append(self._by_metric(call.method, want, got))
             else:
                 total.add(call.method, want, got)
         cautious = max(total.error(standard_errors=1) for total in totals.values())
-        return Errors(totals[False].error(), totals[True].error() if calls.held_out else None, cautious)
+        seconds = self._average_time(runner, times) if isinstance(runner, Session) else None
+        held_out = totals[True].error() if calls.held_out else None
+        return Errors(totals[False].error(), held_out, cautious, seconds)
+
+    def _average_time(self, session: Session, times: Mapping[str, list[float]]) -> float | None:
+        """Weigh each method's median by its calls. Its first call loads it, and so does not count."""
+        calls, total = self._reference.calls.all, 0.0
+        for method, (_, *warm) in times.items():
+            count = len(warm) + 1
+            if not warm:
+                if written_by_any(self._reference.programs):
+                    return None  # The state may have no room for another call.
+                session.run(method, next(call for call in calls if call.method == method).values)
+            total += count * statistics.median(warm or [session.last_seconds])
+        return total / len(calls)
 
     def _session_of(self, programs: Programs) -> Session | None:
         _release_memory()

@@ -16,7 +16,11 @@ class Method:
         self.editor = Editor(program, written)
         self.nodes = list(self.editor.nodes())
 
+    def editor_of(self, program: ExportedProgram) -> Editor:
+        """Return an editor of a form of this method, which knows the state that any method writes."""
+        return Editor(program, self._written)
+
     def copy(self) -> tuple[Editor, dict[Node, Node]]:
         """Return an editor of a new copy, and its node for each of ``nodes``."""
-        editor = Editor(self.program, self._written)
+        editor = self.editor_of(self.program)
         return editor, dict(zip(self.nodes, list(editor.nodes()), strict=True))

@@ -23,6 +23,7 @@ from exportslim.quantization.smoothing import best_smoothing
 
 # What a layer gets under a named scheme: the first of these that the target has for it.
 FALLBACKS = {
+    Precision.WEIGHT_FLOAT16: (Precision.WEIGHT_FLOAT16,),
     Precision.WEIGHT_INT8: (Precision.WEIGHT_INT8,),
     Precision.DYNAMIC_INT8: (Precision.DYNAMIC_INT8, Precision.WEIGHT_INT8),
     Precision.STATIC_INT8: (Precision.STATIC_INT8, Precision.DYNAMIC_INT8, Precision.WEIGHT_INT8),
@@ -57,7 +58,8 @@ class Estimates:
         self._folded: Counter[Node] = Counter()
         for method in methods:
             editor, costs = method.editor, Costs(method.editor, self._in_float)
-            share = sum(call.method == method.name for call in calls.all) / len(calls.all)
+            used = [call.method for call in calls.all] or [each.name for each in methods]
+            share = used.count(method.name) / len(used)
             self._frequency |= {each.graph: share * costs.frequency(each.graph) for each in editor.modules()}
             for node in method.nodes:
                 if 0 < self._readers[node] == len(node.users):
@@ -73,13 +75,15 @@ class Estimates:
         if self._quantization.quantizer:
             found = [Precision.STATIC_INT8] if layer.products else []
         elif not layer.products:
-            found = [Precision.WEIGHT_INT8, Precision.INT4]
+            found = [Precision.WEIGHT_FLOAT16, Precision.WEIGHT_INT8, Precision.INT4]
         elif layer.is_convolution:
-            found = [Precision.WEIGHT_INT8, Precision.DYNAMIC_INT8, Precision.STATIC_INT8]
+            found = [each for each in FALLBACKS if each is not Precision.INT4]
         else:
             found = list(FALLBACKS)
         if layer.matrix.shape[1] % GROUP_SIZE:
             found = [precision for precision in found if precision is not Precision.INT4]
+        if not layer.fits_float16:
+            found = [precision for precision in found if precision is not Precision.WEIGHT_FLOAT16]
         return [
             each for each in found if all(self._kernel(site, each) is not None for site in layer.products)
         ]
@@ -130,7 +134,9 @@ def bytes_of(layer: Layer, precision: Precision) -> float:
     count = layer.weight.numel()
     if precision is Precision.INT4:
         return count / 2 + count / GROUP_SIZE * 2
-    return count * 4 if precision is Precision.FLOAT else count + len(layer.weight) * 4
+    if precision is Precision.WEIGHT_FLOAT16:
+        return count * 2
+    return layer.weight.nbytes if precision is Precision.FLOAT else count + len(layer.weight) * 4
 
 
 def worth_trying(

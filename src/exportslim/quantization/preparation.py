@@ -8,18 +8,22 @@ from torch.fx import Node
 
 from exportslim.backends.target import Target
 from exportslim.driver.batch_norms import AFFINE_MAPS, BATCH_NORMS, folded_layer, layer_before
-from exportslim.driver.manager import PassManager
+from exportslim.driver.cleanup import erase_unused
+from exportslim.driver.manager import PassManager, Schedule
 from exportslim.graph.builder import Builder
 from exportslim.graph.editor import Editor
-from exportslim.graph.nodes import name_of, results_of
+from exportslim.graph.nodes import dtype_of, name_of, results_of, source_of
 from exportslim.lowering import experts
 from exportslim.lowering.experts.products import is_grouped
 from exportslim.lowering.kernels import Kernels
-from exportslim.lowering.legalize.decomposition import has_early_rule, with_wrappers_inlined
+from exportslim.lowering.legalize.decomposition import functional, has_early_rule, with_wrappers_inlined
 from exportslim.lowering.legalize.legality import Legality
 from exportslim.lowering.legalize.legalizer import apply_rules, legalize
 from exportslim.lowering.legalize.rules.registry import RuleKind
+from exportslim.lowering.precision.widening import computes_in, obstacle_to_widening, widened
 from exportslim.lowering.prepare.subclasses import with_subclasses_unwrapped
+from exportslim.ops.half import HALVES, is_widening
+from exportslim.verification.execution import Programs
 
 
 def with_layers_exposed(program: ExportedProgram, opens_recurrent: bool) -> ExportedProgram:
@@ -46,10 +50,39 @@ def _opens_early(node: Node) -> bool:
     return has_early_rule(node) and not is_grouped(node)
 
 
-def prepared(editor: Editor) -> ExportedProgram:
+def in_float32(manager: PassManager, programs: Programs, target: Target) -> Programs:
+    """Return methods that compute in float32 what they did in 16 bits. Weights stay as they are stored."""
+    methods = programs.values()
+    if not any(computes_in(each, HALVES) for each in methods) or any(map(obstacle_to_widening, methods)):
+        return programs
+    no_passes = Schedule(target, frozenset(), {}, {}, {})
+    return {
+        name: widened(
+            manager.editor(functional(manager.run(each, no_passes).program)), HALVES, manager.written
+        )
+        for name, each in programs.items()
+    }
+
+
+def prepared(editor: Editor, takes_tables: bool) -> ExportedProgram:
+    if takes_tables:
+        _widen_tables(editor)
     _fold_batch_norms(editor)
     _drop_pooling_indices(editor)
     return editor.finish_program()
+
+
+def _widen_tables(editor: Editor) -> None:
+    """Cast a 16-bit table and not its rows, so that a lookup is in float32 as any other layer is."""
+    for lookup in [node for node in editor.nodes() if name_of(node) == "embedding"]:
+        if dtype_of(lookup) in HALVES and editor.stored(table := source_of(lookup)) is not None:
+            builder = Builder(editor, lookup)
+            rows = builder.rebuild(lookup, {"weight": builder.cast(table, torch.float32)})
+            casts = list(filter(is_widening, lookup.users))
+            for cast in casts:
+                editor.replace(cast, rows)
+            editor.replace(lookup, narrow := builder.cast(rows, dtype_of(lookup)))
+            erase_unused(editor, [*casts, lookup, narrow])
 
 
 def _drop_pooling_indices(editor: Editor) -> None:

@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from rich.console import Console
 from rich.text import Text
+
+from exportslim.progress import track
 
 T = TypeVar("T")
 
@@ -23,13 +25,10 @@ class Progress:
         _log.info("%s", doing)
         self._show(doing)
 
-    def track(self, doing: str, items: Iterable[T]) -> Iterator[tuple[int, T]]:
-        """Enumerate the items, and show how far that has come."""
+    def track(self, doing: str, items: Iterable[T], count: int | None = None) -> Iterator[tuple[int, T]]:
+        """Enumerate the items, and show how far that has come and the time that is left."""
         self.say(doing)
-        total = f" of {len(items)}" if isinstance(items, Sized) else ""
-        for index, item in enumerate(items):
-            self._show(f"{doing} ({index + 1}{total})")
-            yield index, item
+        return track(doing, items, self._show, count)
 
 
 @contextlib.contextmanager

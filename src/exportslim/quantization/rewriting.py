@@ -4,6 +4,7 @@ dynamic  x -> choose_qparams -> quantize_per_token -> dequantize_per_token -> li
          x -> choose_qparams -> quantize_per_tensor -> dequantize_per_tensor -> convolution
 static   x -> quantize_per_tensor -> dequantize_per_tensor -> operator -> [clamp] -> quantize -> dequantize
 weights  codes -> dequantize_per_channel, or dequantize_per_channel_group -> operator
+         float16 weights -> cast to float32 -> operator
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -19,16 +20,19 @@ from exportslim.backends.target import GENERIC
 from exportslim.driver.context import Context
 from exportslim.graph.builder import Builder
 from exportslim.graph.nodes import arguments, name_of
+from exportslim.lowering.precision.tables import has_lookup_in_widened_table, with_rows_widened
 from exportslim.passes.dce import eliminate_dead_code
 from exportslim.quantization.calibration import Calibration
 from exportslim.quantization.integer_regions import SMALLEST_STEP, Ranges, integer_operations, result_of
 from exportslim.quantization.layers import Site, affine_arguments
 from exportslim.quantization.methods import Method
 from exportslim.quantization.options import Option
+from exportslim.quantization.progress import Progress
 from exportslim.quantization.rounding import GROUP_SIZE, limits_of
 from exportslim.quantization.search import Plan
 from exportslim.quantization.sensitivity import DYNAMIC_PRECISIONS, Smoothing
 from exportslim.quantization.weights import QuantizedWeight, quantized_weight
+from exportslim.spooling import LARGE
 from exportslim.verification.execution import Programs
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
@@ -41,18 +45,31 @@ _Sites = Mapping[Node, tuple[Site, Option]]
 class Rewriter:
     """Makes the methods for each plan. All read the same rounded weights."""
 
-    def __init__(self, methods: Sequence[Method], calibration: Calibration, operators: Collection[str]):
+    def __init__(
+        self,
+        methods: Sequence[Method],
+        calibration: Calibration,
+        operators: Collection[str],
+        progress: Progress,
+    ):
         self._methods, self._calibration, self._operators = methods, calibration, operators
+        self._progress = progress
         self._weights: dict[Option, QuantizedWeight] = {}
 
     def __call__(self, plan: Plan) -> Programs:
         chosen = [option for option in plan.values() if option.precision is not Precision.FLOAT]
-        self._weights = {
-            option: self._weights.get(option) or quantized_weight(option, self._calibration)
-            for option in chosen
-        }
+        self._round([option for option in chosen if option.precision is not Precision.WEIGHT_FLOAT16])
         sites = {site.node: (site, option) for option in chosen for site in option.layer.sites}
         return {method.name: self._rewritten(method, sites) for method in self._methods}
+
+    def _round(self, options: Sequence[Option]) -> None:
+        """Round the weights that the last plan did not have. Those of a large model wait on disk."""
+        self._weights = {option: self._weights[option] for option in options if option in self._weights}
+        is_large = sum(option.layer.weight.numel() for option in options) >= LARGE
+        missing = [option for option in options if option not in self._weights]
+        for _, option in self._progress.track("Rounding weights", missing):
+            weight = quantized_weight(option, self._calibration)
+            self._weights[option] = weight.spooled() if is_large else weight
 
     def _rewritten(self, method: Method, sites: _Sites) -> ExportedProgram:
         static = {
@@ -65,11 +82,17 @@ class Rewriter:
         for node in method.nodes:
             if node in sites:
                 site, option = sites[node]
-                edit.quantize_site(site, option, self._weights[option])
+                if option.precision is Precision.WEIGHT_FLOAT16:
+                    edit.halve_site(site)
+                else:
+                    edit.quantize_site(site, option, self._weights[option])
             if node in integer:
                 edit.quantize_result(result_of(node))
         eliminate_dead_code(Context(edit.editor, GENERIC))  # the float weights above all
-        return edit.editor.finish_program()
+        program = edit.editor.finish_program()
+        return (
+            with_rows_widened(method.editor_of(program)) if has_lookup_in_widened_table(program) else program
+        )
 
 
 class _Edit:
@@ -80,6 +103,17 @@ class _Edit:
         self._sites, self._ranges = sites, ranges
         self._integers: set[Node] = set()
         self._shared: dict[object, Any] = {}  # what several readers of one input have in common
+
+    def halve_site(self, site: Site) -> None:
+        old = self._copies[site.node]
+        build = Builder(self.editor, old)
+        weight = build.cast(build.constant(site.weight.half()), torch.float32)
+        if site.is_lookup or site.is_convolution or name_of(old) == "linear":
+            new = build.rebuild(old, {"weight": weight})
+        else:
+            bias = None if site.bias is None else build.constant(site.bias)
+            new = build.call(aten.linear.default, old.args[site.node.args.index(site.input)], weight, bias)
+        self._replace(site, new)
 
     def quantize_site(self, site: Site, option: Option, weight: QuantizedWeight) -> None:
         old = self._copies[site.node]
@@ -104,8 +138,11 @@ class _Edit:
                 new = build.rebuild(old, {"input": source, "weight": dequantized, "bias": bias})
             else:
                 new = build.call(aten.linear.default, source, dequantized, bias)
-        self.editor.replace(old, new)
-        self.editor.erase(old)
+        self._replace(site, new)
+
+    def _replace(self, site: Site, new: Node) -> None:
+        self.editor.replace(self._copies[site.node], new)
+        self.editor.erase(self._copies[site.node])
         self._copies[site.node] = new
 
     def quantize_result(self, tensor: Node) -> None:

@@ -16,7 +16,7 @@ GROUP_SIZE = 32
 
 _SMALLEST_STEP = 2**-40
 _CLIPPINGS = (1, 0.93, 0.86, 0.79)
-_WEIGHTS_AT_ONCE = 1 << 22
+_WEIGHTS_AT_ONCE = 1 << 21
 _COLUMNS_AT_ONCE = 32
 
 
@@ -54,10 +54,12 @@ def round_weight(
     count = rows if is_grouped else max(_WEIGHTS_AT_ONCE // columns, 1)
     codes, steps = torch.empty(rows, columns, dtype=torch.int8), []
     for part, least, out in zip(*(x.split(count) for x in (matrix, least_steps, codes)), strict=True):
-        step = steps_of(part * scales, precision).maximum(least[:, None])
+        part = part.float()
+        scaled = part * scales
+        step = steps_of(scaled, precision).maximum(least[:, None])
         if precision is Precision.INT4:
             importance = torch.ones(columns) if factors is None else factors.variances[0]
-            step = _clipped(part * scales, step, importance / scales.square())
+            step = _clipped(scaled, step, importance / scales.square())
         grid = step.repeat_interleave(columns // step.shape[1], 1) / scales
         if factors is None:
             out.copy_((part / grid).round().clamp(*limits_of(precision)))

@@ -64,7 +64,11 @@ class Sensitivity:
         scales = smoothing.scales if smoothing else torch.ones(())
         total = 0.0
         for rows, by_row, by_column in self._terms:
-            steps = steps_of(self._layer.matrix[rows] * scales, precision)
+            weights = self._layer.matrix[rows].float()
+            if precision is Precision.WEIGHT_FLOAT16:
+                total += float(by_row @ ((weights - weights.half()).square() * by_column).sum(1))
+                continue
+            steps = steps_of(weights * scales, precision)
             by_group = (by_column / scales.square()).unflatten(1, (steps.shape[1], -1)).sum(2)
             total += float(by_row @ (steps.square() * by_group).sum(1)) / 12
         return total

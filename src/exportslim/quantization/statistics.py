@@ -14,6 +14,7 @@ from torch import Tensor
 
 from exportslim.graph.nodes import arguments
 from exportslim.quantization.layers import Layer, Site
+from exportslim.spooling import spooled_zeros
 
 _WIDEST_BLOCK = 640  # of the covariance, which so takes less memory than the weights
 _ROWS_A_CALL = 512
@@ -62,14 +63,14 @@ class ProductStatistics:
         image_variance: The squared error in the outputs when a convolution's input is dynamic int8.
     """
 
-    def __init__(self, layer: Layer, generator: torch.Generator):
+    def __init__(self, layer: Layer, generator: torch.Generator, on_disk: bool = False):
         outputs, columns = layer.matrix.shape
         width = max(n for n in range(1, min(columns, _WIDEST_BLOCK) + 1) if columns % n == 0)
         self._blocks = (layer.products[0].groups, columns // width, width)
         self._generator = generator
         self._origin: Tensor | None = None  # moments about a point near the mean do not cancel
         self._first = torch.zeros(self._blocks)
-        self._second = torch.zeros(*self._blocks, width)
+        self._second = (spooled_zeros if on_disk else torch.zeros)(*self._blocks, width)
         self._squared_importance = 0.0
         self.importance = self.image_variance = 0.0
         self.by_output, self.by_input = torch.zeros(outputs), torch.zeros(columns)
@@ -108,6 +109,10 @@ class ProductStatistics:
         squared_steps = row_steps(rows).square().clamp(min=1e-20)
         kept, errors = priority_sample(importance * squared_steps, _ROWS_KEPT, self._generator)
         self.sample, self.sample_importance = rows[kept], errors / squared_steps[kept]
+
+    def drop_sample(self) -> None:
+        """Free the rows that only the estimate of the error needs."""
+        self.sample, self.sample_importance = self.sample[:0].clone(), torch.zeros(0)
 
     @property
     def is_usable(self) -> bool:

@@ -17,9 +17,10 @@ from exportslim.quantization.calibration import Calibration
 from exportslim.quantization.divergence import kl_divergence
 from exportslim.quantization.holdout import Calls
 from exportslim.quantization.integer_regions import Ranges
-from exportslim.quantization.layers import find_layers
+from exportslim.quantization.layers import Layer, find_layers
 from exportslim.quantization.measurement import Errors, Measurement, Metric, Reference
 from exportslim.quantization.methods import Method
+from exportslim.quantization.needs import check_calibration_fits, check_trial_fits
 from exportslim.quantization.options import (
     Estimates,
     Option,
@@ -27,19 +28,26 @@ from exportslim.quantization.options import (
     uncalibrated_options_of,
     worth_trying,
 )
-from exportslim.quantization.preparation import prepared, with_experts_exposed, with_layers_exposed
+from exportslim.quantization.preparation import (
+    in_float32,
+    prepared,
+    with_experts_exposed,
+    with_layers_exposed,
+)
 from exportslim.quantization.progress import Progress
 from exportslim.quantization.pt2e import QuantizerRewriter
 from exportslim.quantization.rewriting import Rewriter
 from exportslim.quantization.search import Knapsack, Plan, estimated_error, search, smallest_plan
 from exportslim.report import Report, join_reports
 from exportslim.report.quantization_facts import QuantizationFacts, Trial
+from exportslim.runtime import host_in_words
 from exportslim.verification.execution import Execution, Programs
 
 # What a share of the measure that the user does not prefer is worth, in shares of the preferred one.
 _SECOND_CHOICE = 0.1
 # And what the whole allowed error is worth, so that none is spent for next to nothing.
 _WHOLE_ERROR = 0.02
+_NANOSECOND = 1e-9
 
 
 @dataclass(frozen=True)
@@ -59,14 +67,19 @@ class Request:
     spare: float
     disable: frozenset[str]
 
+    @property
+    def calibrates(self) -> bool:
+        """Rounding to float16 is too fine for calibration to improve."""
+        return self.calls.are_real and self.scheme is not Precision.WEIGHT_FLOAT16
+
 
 class Quantizing:
     def __init__(self, programs: Programs, request: Request, folder: Path, progress: Progress):
         self._request, self._progress = request, progress
         progress.say("Optimizing")
-        opens_recurrent = request.quantization.quantizer is None
+        is_own = request.quantization.quantizer is None
         exposed = with_state_in_buffers(
-            {name: with_layers_exposed(each, opens_recurrent) for name, each in programs.items()}
+            {name: with_layers_exposed(each, is_own) for name, each in programs.items()}
         )
         passes_off = request.disable.difference(OPTIONAL_STAGES)
         manager, schedule = PassManager(exposed.values()), schedule_for(request.target, passes_off)
@@ -74,15 +87,14 @@ class Quantizing:
             name: manager.run(
                 with_experts_exposed(program, manager, request.target, request.disable), schedule
             )
-            for name, program in exposed.items()
+            for name, program in in_float32(manager, exposed, request.target).items()
         }
         self._report = join_reports({name: [result.report] for name, result in results.items()})
         # The last methods that were within the limit, which are the best.
         self._fitting: Programs = {name: result.program for name, result in results.items()}
-        self._measure, self._output_norms = self._run_in_float(folder)
 
         self._methods = [
-            Method(name, prepared(manager.editor(program)), manager.written)
+            Method(name, prepared(manager.editor(program), is_own), manager.written)
             for name, program in self._fitting.items()
         ]
         layers, self._refused = find_layers(self._methods)
@@ -97,17 +109,27 @@ class Quantizing:
             pt2e = QuantizerRewriter(self._methods, layers, request.calls, quantizer)
             self._precisions |= {layer: [] for layer in pt2e.declined()}
 
+        if request.scheme and not any(self._precisions.values()):
+            raise self._nothing_changes(request.scheme)
+        check_calibration_fits(self._fitting, self._calibrated_layers())
+        if request.max_error is not None and request.target.runs_on_host:
+            check_trial_fits(self._fitting, self._precisions)
+
+        self._measure, self._output_norms = self._run_in_float(folder)
         self._calibration = self._calibrate()
-        if request.calls.are_real:
+        if request.calibrates:
             found = options_of(self._precisions, self._estimates, self._calibration)
         else:
             found = uncalibrated_options_of(self._precisions, self._estimates)
-        self._options = dict(each for _, each in progress.track("Estimating each layer's error", found))
+        estimated = progress.track("Estimating each layer's error", found, len(layers))
+        self._options = dict(each for _, each in estimated)
+        for statistics in self._calibration.products.values():
+            statistics.drop_sample()
         floats = {layer: options[0] for layer, options in self._options.items()}
         self._float_time, self._float_bytes = self._time_of(floats), _bytes_of(floats)
         self._knapsack = Knapsack(self._options, self._objective)
         operators = request.quantization.integer_operators
-        self._rewrite = pt2e or Rewriter(self._methods, self._calibration, operators)
+        self._rewrite = pt2e or Rewriter(self._methods, self._calibration, operators, progress)
         self._trials: list[tuple[Plan, Errors]] = []
 
     def run(self) -> tuple[Programs, Report]:
@@ -130,11 +152,13 @@ class Quantizing:
     ) -> tuple[Measurement | None, Mapping[tuple[str, int], float] | None]:
         """Return the measurement and the outputs' norms, or None for one that the request does not need."""
         request = self._request
-        needs_norms = request.calls.are_real and request.metric is not kl_divergence
+        needs_norms = request.calibrates and request.metric is not kl_divergence
         if request.max_error is None and not needs_norms:
             return None, None
         reference = Reference(self._fitting, request.calls, folder, self._progress)
         if not reference.has_floats and request.metric is None:
+            if request.scheme is Precision.WEIGHT_FLOAT16:
+                return None, None
             raise InputError(
                 "The program has no float output to measure an error on. Return one, or pass metric=."
             )
@@ -143,9 +167,12 @@ class Quantizing:
             measure = Measurement(reference, request.metric, request.target, request.disable, self._progress)
         return measure, reference.norms if needs_norms else None
 
+    def _calibrated_layers(self) -> list[Layer]:
+        return [layer for layer, each in self._precisions.items() if each and self._request.calibrates]
+
     def _calibrate(self) -> Calibration:
         calls, operators = self._request.calls, self._request.quantization.integer_operators
-        layers = [layer for layer, precisions in self._precisions.items() if precisions and calls.are_real]
+        layers = self._calibrated_layers()
         static = [
             site
             for each in layers
@@ -177,7 +204,6 @@ class Quantizing:
     def _try(self, plan: Plan) -> float:
         assert self._measure and self._request.max_error is not None
         doing = f"Trial {len(self._trials) + 1}"
-        self._progress.say(f"{doing}: rounding weights")
         programs = self._rewrite(plan)
         errors = self._measure(programs, doing)
         self._progress.say(f"{doing}: error {errors.worst:.3g}, estimated {estimated_error(plan):.3g}")
@@ -191,19 +217,21 @@ class Quantizing:
     def _named_plan(self, scheme: Precision) -> Plan:
         """Return each layer's most accurate form in the scheme, if that is within the limit."""
         if all(len(options) == 1 for options in self._options.values()):
-            return self._knapsack.floats
+            raise self._nothing_changes(scheme)
         plan = smallest_plan(self._options, self._request.spare)
-        if self._request.max_error is None:
-            self._progress.say("Rounding weights")
+        if self._measure is None or self._request.max_error is None:
             self._fitting = self._rewrite(plan)
         elif (error := self._try(plan)) > self._request.max_error:
             raise QuantizationError(
                 f"The scheme {scheme.value} makes an error of {error:.3g}, "
-                f"above max_error={self._request.max_error:g}. Most at fault: "
-                f"{explanation.most_at_fault(plan)}. "
+                f"above max_error={self._request.max_error:g}. {explanation.most_at_fault(plan)}"
                 "Allow more error, or use the scheme auto, which spares such layers."
             )
         return plan
+
+    def _nothing_changes(self, scheme: Precision) -> QuantizationError:
+        why = explanation.why_no_layer_changes(self._precisions, self._refused, scheme)
+        return QuantizationError(f"The scheme {scheme.value} would change no layer. {why}")
 
     def _facts(self, chosen: Plan) -> QuantizationFacts:
         request, calls, measure = self._request, self._request.calls, self._measure
@@ -216,7 +244,7 @@ class Quantizing:
             remarks.insert(0, explanation.why_nothing_fits(self._options, self._knapsack, limit, least))
         if measure and measure.obstacle:
             remarks.append(f"The error was measured in PyTorch. {measure.obstacle}")
-        is_named = request.scheme is not None
+        is_named, processor = request.scheme is not None, request.quantization.processor
         layers = [
             explanation.explain_layer(
                 option, self._options[layer], self._knapsack, is_named, bool(self._precisions[layer])
@@ -247,6 +275,10 @@ class Quantizing:
                 for plan, each in self._trials
             ],
             remarks=remarks,
+            seconds=errors.seconds,
+            measured_on=None if errors.seconds is None else host_in_words(),
+            estimated_seconds=self._time_of(chosen) * _NANOSECOND if processor else None,
+            estimated_for=processor,
         )
 
     def _share_of_time(self, plan: Plan) -> float:

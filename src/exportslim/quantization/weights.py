@@ -9,9 +9,10 @@ from exportslim.backends.quantization import Precision
 from exportslim.quantization.calibration import Calibration
 from exportslim.quantization.options import Option
 from exportslim.quantization.rounding import RoundedWeight, round_weight
+from exportslim.spooling import spooled
 
 _LARGEST_BIAS_CODE = 2**29  # a static kernel holds the bias as int32, in steps of input times weight
-_ROWS_AT_ONCE = 2048
+_WEIGHTS_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class QuantizedWeight:
 
     rounded: RoundedWeight
     offset: Tensor | None
+
+    def spooled(self) -> "QuantizedWeight":
+        return QuantizedWeight(
+            RoundedWeight(*map(spooled, (self.rounded.codes, self.rounded.steps))), self.offset
+        )
 
 
 def quantized_weight(option: Option, calibration: Calibration) -> QuantizedWeight:
@@ -36,10 +42,12 @@ def quantized_weight(option: Option, calibration: Calibration) -> QuantizedWeigh
         smoothed = (mean if smoothing.shifts is None else mean - smoothing.shifts) / smoothing.scales
     groups = torch.arange(len(layer.matrix)) // (len(layer.matrix) // len(mean))
     offsets = []
-    parts = (x.split(_ROWS_AT_ONCE) for x in (layer.matrix, rounded.codes, rounded.steps, groups))
+    count = max(_WEIGHTS_AT_ONCE // layer.matrix.shape[1], 1)
+    parts = (x.split(count) for x in (layer.matrix, rounded.codes, rounded.steps, groups))
     for exact, codes, steps, group in zip(*parts, strict=True):
         restored = (codes.unflatten(1, (steps.shape[1], -1)) * steps[..., None]).flatten(1)
-        offsets.append((exact * mean[group] - restored * smoothed[group]).sum(1))
+        rows = group if len(mean) > 1 else 0
+        offsets.append((exact * mean[rows] - restored * smoothed[rows]).sum(1))
     return QuantizedWeight(rounded, torch.cat(offsets))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from exportslim.report import units
 from exportslim.report.lowering_facts import LoweringFacts
+from exportslim.report.quantization_facts import QuantizationFacts
 from exportslim.report.record import Record, Timing, totals_of
 from exportslim.report.table import Table
 
@@ -38,8 +39,7 @@ def _time(report: Record) -> Iterator[_Row]:
     elif report.lowering and report.lowering.npu_cycles is not None:
         yield "NPU cycles", units.count(report.lowering.npu_cycles), "The NPU's compiler estimates this."
     elif report.quantization:
-        meaning = "This is an estimate, against the float program. exportslim bench measures it."
-        yield "Speed", f"{report.quantization.speedup:.2f}x", meaning
+        yield from _quantized_time(report.quantization)
     elif report.lowering:
         yield "Time", "not measured", "exportslim bench times the file against stock lowering."
     # In the first round the model's operators are still whole.
@@ -47,6 +47,18 @@ def _time(report: Record) -> Iterator[_Row]:
     yield "Arithmetic", units.arithmetic(after.arithmetic), _since(before.arithmetic, after.arithmetic)
     if not report.lowering:
         yield "Data only copied", units.size(after.bytes_moved), _since(before.bytes_moved, after.bytes_moved)
+
+
+def _quantized_time(facts: QuantizationFacts) -> Iterator[_Row]:
+    if facts.seconds is not None:
+        meaning = f"An average call of the quantized program took this on {facts.measured_on}."
+        yield "Measured time", units.duration(facts.seconds), meaning
+    if facts.estimated_seconds is not None:
+        meaning = f"This is for {facts.estimated_for}, with 1 thread and at the example's sizes."
+        yield "Estimated time", units.duration(facts.estimated_seconds), meaning
+    where = "that processor" if facts.estimated_seconds is not None else "the target's processor"
+    meaning = f"This is against the float program, for {where}. exportslim bench measures it."
+    yield "Estimated speed", f"{facts.speedup:.2f}x", meaning
 
 
 def _measured(timing: Timing) -> _Row:
@@ -65,7 +77,7 @@ def _since(before: int, after: int) -> str:
 
 def _weights(report: Record) -> Iterator[_Row]:
     if facts := report.quantization:
-        yield "Weights", units.size(facts.bytes), f"In float32 they took {units.size(facts.float_bytes)}."
+        yield "Weights", units.size(facts.bytes), f"Before, they took {units.size(facts.float_bytes)}."
         allowed = "Any was" if facts.max_error is None else f"Up to {facts.max_error:g} was"
         meaning = f"The quantized program's outputs are this far from the float program's. {allowed} allowed."
         if facts.error is None:

@@ -38,6 +38,10 @@ class QuantizationFacts:
         error: The worse of the next two, or None if nothing was measured.
         speedup: Estimated, over the optimized float program.
         bytes: Of the layers' weights, as a file packs them.
+        seconds: The measured time of an average call of the result, if it ran on the runtime.
+        measured_on: The processor of that run.
+        estimated_seconds: The same by the target's costs, on one thread and at the example's sizes.
+        estimated_for: The processor that those costs describe, if the target names one.
     """
 
     scheme: str
@@ -54,3 +58,7 @@ class QuantizationFacts:
     layers: list[LayerFacts]
     trials: list[Trial]
     remarks: list[str]
+    seconds: float | None = None
+    measured_on: str | None = None
+    estimated_seconds: float | None = None
+    estimated_for: str | None = None

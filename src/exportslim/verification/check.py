@@ -19,6 +19,7 @@ from exportslim.verification.execution import Programs
 from exportslim.verification.inputs import read_calls
 from exportslim.verification.interface import check_interface
 from exportslim.verification.masks import calls_with_other_masks
+from exportslim.verification.needs import check_file_fits
 from exportslim.verification.on_runtime import shared_state_of
 from exportslim.verification.other_sizes import resized_calls
 from exportslim.verification.positions import unreached_slots, with_later_positions
@@ -86,6 +87,8 @@ def verify(
     methods = _methods(original, optimized)
     if tolerance is not None and not tolerance >= 0:
         raise InputError(f"The tolerance is {tolerance}. Pass a relative error of 0 or more, such as 1e-4.")
+    if isinstance(optimized, Lowered):
+        check_file_fits(methods.values(), optimized)
     if isinstance(original, ExportedProgram):
         inputs = {"forward": inputs}
     if inputs is None or isinstance(inputs, Mapping):

@@ -12,6 +12,7 @@ import torch
 from exportslim.errors import ExportslimError, InputError, is_out_of_memory, summary_of
 from exportslim.graph import private
 from exportslim.graph.signature import bytes_by_element, is_plain
+from exportslim.progress import track
 from exportslim.verification.calls import Call
 from exportslim.verification.distance import opposite_zeros
 from exportslim.verification.execution import Execution
@@ -77,7 +78,7 @@ def observe(
     earlier: list[torch.Tensor] = []
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        for index, call in enumerate(calls):
+        for index, call in track("Running in PyTorch", calls):
             with attempt(index):
                 results = instance(*call.values)
                 outputs = named_leaves(
@@ -105,7 +106,7 @@ def observe_file(
     """Make the calls on a lowered method. Its results are flat, so they take the names of the wanted ones."""
     seen = []
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        for index, (call, want) in enumerate(zip(calls, wanted, strict=True)):
+        for index, (call, want) in track("Running the file", list(zip(calls, wanted, strict=True))):
             with attempt(index):
                 results = runner.run(method, call.values)
             names = itertools.chain(want.outputs, (f"extra output {n}" for n in itertools.count()))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,9 @@ class Session(contextlib.ExitStack):
 
     It is held by the runtime's default ``Module``, which gives each method arenas of its own, unless its
     methods share state or ``shares_arenas`` is set. Closing the session frees the file's memory.
+
+    Attributes:
+        last_seconds: The time of the last call. A method's first call also loads it.
     """
 
     def __init__(self, lowered: Lowered, shares_arenas: bool = False):
@@ -76,6 +80,7 @@ class Session(contextlib.ExitStack):
         self._sizes = {name: _dynamic_integers(each) for name, each in lowered.edge_programs.items()}
         self._load_method: Callable[[str], Any] | None = None
         self._methods: dict[str, Any] = {}
+        self.last_seconds = 0.0
         self.callback(self._unload)
 
     def run(self, method: str, arguments: Iterable[Any]) -> Results:
@@ -86,7 +91,9 @@ class Session(contextlib.ExitStack):
             if method not in self._methods:
                 self._load_method = self._load_method or self._loader()
                 self._methods[method] = self._load_method(method)
+            begun = time.perf_counter()
             results = self._methods[method](copies)
+            self.last_seconds = time.perf_counter() - begun
         for position, value in zip(written, results, strict=False):
             after[position] = value
         return Results(results[len(written) :], after)

@@ -12,8 +12,9 @@ from torch.fx import GraphModule, Node
 
 from exportslim.graph import private
 from exportslim.graph.control_flow import nodes_at_any_depth
-from exportslim.graph.nodes import name_of, operator_of, tensors_of
+from exportslim.graph.nodes import name_of, operator_of, source_of, tensors_of
 from exportslim.ops.effects import written_by
+from exportslim.ops.qdq import is_dequantize
 from exportslim.ops.work import work_of
 from exportslim.verification.distance import is_coarse, is_inexact
 from exportslim.verification.exactness import defines_sign_of_zero, only_moves
@@ -61,8 +62,14 @@ def _quantizes(node: Node) -> bool:
     return name_of(node).rpartition("::")[2].startswith(("quantize", "requantize", "fake_quantize"))
 
 
+def _dequantizes_a_weight(node: Node) -> bool:
+    """The sum that reads such a weight is disturbed, and disturbing every weight too would take longest."""
+    is_stored = is_dequantize(node) and source_of(node).op == "placeholder"
+    return is_stored and all(name_of(user) == "linear" and user.args[0] is not node for user in node.users)
+
+
 def _disturber(node: Node, generator: torch.Generator) -> Hook | None:
-    if (work := work_of(node)) is None or only_moves(node):
+    if (work := work_of(node)) is None or only_moves(node) or _dequantizes_a_weight(node):
         return None
     sums, quantizes, trips = work.arithmetic > work.elements, _quantizes(node), iter(range(_TRIPS))
 

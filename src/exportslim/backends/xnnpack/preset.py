@@ -59,7 +59,7 @@ STOCK = _xnnpack(
     extra_passes=frozenset({"unrolling", "attention", *_FOR_THE_PARTITIONER}),
     moves_quantized=False,
     final_passes={"stock_faults": avoid_stock_faults},
-    quantization=quantization_at(ANY.rates),
+    quantization=quantization_at(ANY.rates, widens_filters=False),
     partitioners=stock.partitioners,
     owns=functools.partial(is_from, "executorch.backends.xnnpack"),
     before_partitioning=(stock.with_softmaxes_shielded,),

@@ -15,12 +15,18 @@ _INTEGER_OPERATORS = frozenset(
 )
 
 
-def quantization_at(rates: Rates) -> Quantization:
-    return Quantization(functools.partial(_cost, rates), _INTEGER_OPERATORS)
+def quantization_at(rates: Rates, widens_filters: bool = True) -> Quantization:
+    """``widens_filters`` says whether the delegate is handed a float16 filter that is cast to float32."""
+    cost = functools.partial(_cost, rates, widens_filters)
+    return Quantization(cost, _INTEGER_OPERATORS, processor=rates.processor)
 
 
-def _cost(rates: Rates, work: Work, precision: Precision, weights: int) -> float | None:
+def _cost(rates: Rates, widens_filters: bool, work: Work, precision: Precision, weights: int) -> float | None:
     is_convolution = work.taps > 0
+    if precision is Precision.WEIGHT_FLOAT16:  # XNNPACK widens such a filter once, as it packs it.
+        if not widens_filters or (is_convolution and len(work.shape) > 4):
+            return None
+        precision = Precision.FLOAT
     if is_convolution and precision is not Precision.FLOAT and not _has_convolution(work, precision):
         return None
     written = 0 if work.kind is Kind.VIEW else work.bytes * rates.byte
