@@ -15,6 +15,7 @@ from exportslim.passes.attention import open_attention
 from exportslim.passes.chains import collapse_chains
 from exportslim.passes.channel_order import fold_channel_order
 from exportslim.passes.control_flow import simplify_control_flow, unroll_loops_over_weights
+from exportslim.passes.conversions import move_conversions
 from exportslim.passes.cse import eliminate_common_subexpressions
 from exportslim.passes.dce import eliminate_dead_code
 from exportslim.passes.folding import fold_constants
@@ -46,6 +47,7 @@ PASSES: dict[str, Pass] = {
 EXTRA_PASSES: dict[str, Pass] = {
     "unrolling": unroll_loops_over_weights,
     "attention": open_attention,
+    "conversions": move_conversions,
     **BACKEND_PASSES,
 }
 PASS_NAMES = (*PASSES, *EXTRA_PASSES)

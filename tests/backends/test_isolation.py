@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 SOURCE = Path(__file__).parents[2] / "src" / "exportslim"
-BACKEND = re.compile("xnnpack|vela|ethos|tosa|cadence", re.IGNORECASE)
+BACKEND = re.compile("xnnpack|vela|ethos|tosa|cadence|vulkan|core.?ml|cortex.m|cmsis", re.IGNORECASE)
 # A parameter's default, a fallback for an option that was not given, and the help that says so.
 DEFAULT_TARGET = re.compile(r'target\b.*(?<![=!])= "xnnpack"|target or \(?"xnnpack"|default: xnnpack', re.I)
 

@@ -78,8 +78,9 @@ def test_what_the_stages_ensure_is_false_before_them():
     model, calls = decoder()
     request = make_request(export(model, *calls[0]), "xnnpack")
     job, stages, was_false = pipeline.start(request), pipeline.stages_for(request), set()
-    invariants = {holds for stage in stages[:-1] for holds in stage.ensures}
-    for _ in pipeline.run(job, stages[:-4]):
+    names = [stage.name for stage in stages]
+    invariants = {holds for stage in stages[: names.index("serialize")] for holds in stage.ensures}
+    for _ in pipeline.run(job, stages[: names.index("view_state")]):
         was_false |= {holds.__name__ for holds in invariants if not holds(job)}
     assert {holds.__name__ for holds in invariants} - was_false == {"state_is_in_buffers"}
 

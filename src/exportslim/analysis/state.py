@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
+from torch.fx import Node
 
 from exportslim.analysis.aliases import written_state
 from exportslim.graph.copying import same_structure
@@ -14,6 +15,7 @@ from exportslim.graph.signature import fingerprint_of, is_plain
 # Export lifts a tensor that the model reaches by a plain attribute as a constant, even if it is written.
 MAY_BE_STATE = (InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _ASSUMED = "exportslim.assumed_constant"
+_FROM_THE_START = "exportslim.from_the_start"
 
 
 def possible_state(
@@ -49,3 +51,12 @@ def note_assumed_constants(original: ExportedProgram, optimized: ExportedProgram
 def assumed_constants(program: ExportedProgram) -> dict[str, str]:
     """Return the fingerprint of each tensor that an earlier ``optimize`` took for a constant, by name."""
     return program.graph_module.meta.get("custom", {}).get(_ASSUMED, {})
+
+
+def note_counts_from_the_start(update: Node) -> None:
+    """Record that no position of an ``index_put`` is negative, unless it is out of range too."""
+    update.meta["custom"] = {**update.meta.get("custom", {}), _FROM_THE_START: True}
+
+
+def counts_from_the_start(update: Node) -> bool:
+    return _FROM_THE_START in update.meta.get("custom", {})

@@ -5,8 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch.export import ExportedProgram
 from torch.fx import Node
 
+from exportslim.errors import InputError
+from exportslim.graph.control_flow import nodes_at_any_depth
+from exportslim.graph.journal import label_of, module_of
+from exportslim.ops.qdq import chooses_parameters, is_conversion
 from exportslim.ops.work import Kind, Work
 
 # Takes a test for the calls that must stay in float, and returns a PT2E ``Quantizer``.
@@ -38,12 +43,14 @@ class Quantization:
         quantizer: Makes the backend's PT2E ``Quantizer``, if the backend needs its own annotation.
             It then decides the form of static int8, and no other precision is used.
         processor: The processor that the costs describe, in words, if they are in nanoseconds.
+        lookups: The precisions in which it reads the rows of a table.
     """
 
     cost: Callable[[Work, Precision, int], float | None]
     integer_operators: frozenset[str] = frozenset()
     quantizer: MakeQuantizer | None = None
     processor: str | None = None
+    lookups: tuple[Precision, ...] = (Precision.WEIGHT_FLOAT16, Precision.WEIGHT_INT8, Precision.INT4)
 
 
 def static_only(quantizer: MakeQuantizer, cost: Callable[[Work], float]) -> Quantization:
@@ -55,3 +62,17 @@ def static_only(quantizer: MakeQuantizer, cost: Callable[[Work], float]) -> Quan
         return cost(work) if precision is Precision.STATIC_INT8 else None
 
     return Quantization(cost_in, quantizer=quantizer)
+
+
+def refuse_foreign_quantization(
+    program: ExportedProgram, target: str, is_foreign: Callable[[Node], bool]
+) -> None:
+    """Refuse a program if one of its conversions is of a kind that the target has no kernel for."""
+    for node in nodes_at_any_depth(program.graph_module):
+        if (is_conversion(node) or chooses_parameters(node)) and is_foreign(node):
+            place = f" in module {module}" if (module := module_of(node)) else ""
+            raise InputError(
+                f"This program was quantized for another target: {target} has no kernel for its "
+                f"{label_of(node)}{place}. Quantize the float program with quantize(program, "
+                f'"{target}", inputs=calls), or give the command --quantize.'
+            )

@@ -4,13 +4,21 @@ from collections.abc import Sequence
 
 from exportslim.backends.arm.presets import ARM_PRESETS
 from exportslim.backends.cadence.preset import CADENCE
+from exportslim.backends.coreml.preset import COREML
+from exportslim.backends.cortex_m.presets import CORTEX_M_PRESETS
 from exportslim.backends.portable.preset import PORTABLE
 from exportslim.backends.target import GENERIC, Pass, Target
+from exportslim.backends.vulkan.preset import VULKAN
 from exportslim.backends.xnnpack.preset import REWRITES, XNNPACK_PRESETS
 from exportslim.backends.xnnpack.rewrites.integer_movement import wrap_integer_movement
 from exportslim.errors import InputError
 
-PRESETS = {target.name: target for target in (GENERIC, PORTABLE, CADENCE)} | XNNPACK_PRESETS | ARM_PRESETS
+PRESETS = (
+    {target.name: target for target in (GENERIC, PORTABLE, CADENCE, COREML, VULKAN)}
+    | XNNPACK_PRESETS
+    | ARM_PRESETS
+    | CORTEX_M_PRESETS
+)
 
 # The options that ExecuTorch's builds for Android and iOS have on, by the runtime's name for each backend.
 PHONE_OPTIONS = {"XnnpackBackend": {"weight_cache_enabled": True}}
@@ -40,14 +48,18 @@ def owner_of(partitioner: object, target: Target) -> Target:
     return next(owners, GENERIC if target.owns else target)
 
 
-def target_for(partitioners: Sequence[object], target: Target) -> Target:
+def target_for(partitioners: Sequence[object], passes: Sequence[object], target: Target) -> Target:
     """Return the target whose rewrites and costs suit a user's partitioners. The first has the first pick.
 
-    A preset's would be wrong for another backend. A target of the user's own is kept.
+    A preset's would be wrong for another backend. A target of the user's own is kept. With no partitioner,
+    a pass may show that the program is for a library of kernels.
     """
-    if target is not PRESETS.get(target.name) or target is GENERIC or not target.can_lower:
+    if target is not PRESETS.get(target.name) or not target.can_lower:
         return target
     if not partitioners:
-        return PORTABLE
+        owners = (owner_of(each, GENERIC) for each in passes)
+        return next((x for x in owners if x.library), GENERIC if target is GENERIC else PORTABLE)
+    if target is GENERIC:
+        return target
     owner = owner_of(partitioners[0], target)
     return owner if owner.owns else GENERIC

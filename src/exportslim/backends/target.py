@@ -1,6 +1,6 @@
 """All that exportslim knows about where a program will run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
@@ -41,6 +41,19 @@ class Monitor(Protocol):
         """Return fields of ``report.lowering``, once the delegates are compiled."""
 
 
+class KernelLibrary(Protocol):
+    """A backend that has no delegate, and puts calls of its own kernels into an edge program."""
+
+    def select(self, program: ExportedProgram) -> ExportedProgram:
+        """Return the program with the library's kernels. The optimizer then runs once more."""
+
+    def finish(self, program: ExportedProgram) -> ExportedProgram:
+        """Return the program with the kernels that would have been in the optimizer's way."""
+
+    def stock_passes(self, program: ExportedProgram) -> Sequence[Any]:
+        """Return the ``transform_passes`` by which ExecuTorch's own flow gets there, as a baseline."""
+
+
 @dataclass(frozen=True)
 class Target:
     """A backend: its costs and limits, its own passes, and how a program is lowered to it.
@@ -61,7 +74,7 @@ class Target:
         passes: The backend's own passes by name, which run in turn with the others.
         final_passes: Those that run once, last, since the others would undo them.
         partitioners: Makes ExecuTorch's partitioners for a program.
-        owns: Whether a partitioner that the user passes is this backend's.
+        owns: Whether a partitioner, or a pass, that the user passes is this backend's.
         before_partitioning: Steps on each edge program, after all optimization and the user's passes.
         after_partitioning: Steps that edit the tags of each ``PartitionResult``.
         monitor: Opens a ``Monitor`` around partitioning and compilation.
@@ -71,6 +84,13 @@ class Target:
         quantization: The backend's quantized kernels, for ``quantize``. None if it has none.
         pools_may_skip: False if no rewrite may give a pooling a stride above its kernel.
         delegate: The backend's own way to write its calls. It is not used if there are ``partitioners``.
+        keeps: The operators that must reach the edge dialect whole, besides those that partitioners name.
+        needs_contiguous: Whether the backend would misread a program's tensors in another memory format.
+        leftovers_to: The preset, with a ``delegate``, that is offered what the partitioners leave.
+        kernels: Returns the operators that the device's runtime has. By default they are this machine's.
+        library: The backend's kernels, if it has those in place of a delegate.
+        saves_memory: Whether memory decides. Calls are then ordered for the least peak, none is traded for
+            several faster ones, and the report has stock's figures too.
     """
 
     name: str
@@ -95,6 +115,12 @@ class Target:
     pools_may_skip: bool = True
     delegate: Delegate | None = None
     unchecked_on_host: Callable[[], str | None] | None = None
+    keeps: Sequence[Any] = field(default=(), hash=False)
+    needs_contiguous: Callable[[ExportedProgram], bool] | None = None
+    leftovers_to: str | None = None
+    kernels: Callable[[], Collection[str]] | None = None
+    library: KernelLibrary | None = None
+    saves_memory: bool = False
 
     def __post_init__(self) -> None:
         for name, (kind, wanted) in _SHAPES.items():

@@ -146,12 +146,12 @@ class Signature:
         self._stored[name], self._by_name[name] = tensor, node
         return node
 
-    def add_buffer(self, name: str, tensor: torch.Tensor, beside: Node) -> Node:
-        """Return the placeholder of a new buffer, which is not persistent."""
+    def add_buffer(self, name: str, tensor: torch.Tensor, beside: Node, persistent: bool = False) -> Node:
+        """Return the placeholder of a new buffer. A persistent one is in the program's ``state_dict``."""
         with self._module.graph.inserting_before(beside):
             node = self._module.graph.placeholder(f"b_{name}".replace(".", "_"))
         node.target = node.name
-        self.specs[node] = InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, persistent=False)
+        self.specs[node] = InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, persistent)
         self._stored[name], self._by_name[name] = tensor, node
         return node
 
@@ -200,6 +200,8 @@ class Signature:
                 spec.kind, name = InputKind.PARAMETER, str(spec.target)
                 stored[name] = torch.nn.Parameter(stored[name], requires_grad=False)
                 state[name] = None
+            elif spec.kind is InputKind.BUFFER and spec.persistent:
+                state[str(spec.target)] = None
         outputs = map(_renamed, self.outputs, returned(graph))
         # Signatures of submodules name inner nodes, which rewriting does not keep.
         calls = [copy.deepcopy(c) if not c.fqn else ModuleCallEntry(c.fqn) for c in old.module_call_graph]

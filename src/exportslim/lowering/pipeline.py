@@ -21,15 +21,19 @@ from exportslim.lowering.request import Request
 from exportslim.lowering.stages.algorithms import choose_algorithms
 from exportslim.lowering.stages.attention import bound_attention, loop_attention, skip_padding
 from exportslim.lowering.stages.delegation import (
+    backend_steps,
     compile_delegates,
     partition,
     record,
     run_partitioners,
+    select_kernels,
     to_edge,
+    unify_formats,
     user_passes,
 )
 from exportslim.lowering.stages.emission import diagnose, emit, patch, serialize, view_state
 from exportslim.lowering.stages.experts import route_experts, split_experts
+from exportslim.lowering.stages.leftovers import delegate_leftovers
 from exportslim.lowering.stages.legalization import (
     fold_items,
     legalize,
@@ -37,6 +41,7 @@ from exportslim.lowering.stages.legalization import (
     legalize_leftovers,
     look_up_integers,
 )
+from exportslim.lowering.stages.memory import compare_with_stock, order_calls
 from exportslim.lowering.stages.optimization import (
     optimize,
     optimize_edge,
@@ -73,7 +78,7 @@ FRONT = [
     outline,
     legalize,
 ]
-EDGE = [to_edge, optimize_edge, user_passes]
+EDGE = [to_edge, optimize_edge, user_passes, unify_formats, backend_steps]
 REGIONS = [
     record,
     optimize_for_delegate,
@@ -84,15 +89,17 @@ REGIONS = [
     partition,
 ]
 COMPILE = [optimize_leftovers, compile_delegates]
-BACK = [legalize_edge, stitch, diagnose, place_state, update_in_place, view_state, emit, patch, serialize]
+BACKENDS = [record, select_kernels, run_partitioners, delegate_leftovers]
+EMIT = [place_state, update_in_place, view_state, emit, patch, serialize]
+BACK = [legalize_edge, order_calls, stitch, diagnose, *EMIT, compare_with_stock]
 
 # A backend that writes its own delegate takes its regions in ATen, so that little goes to the edge dialect.
 OWN_DELEGATE = [*FRONT, *REGIONS, legalize_leftovers, to_edge, *COMPILE, *BACK]
 # The user's passes and ExecuTorch's partitioners must see the whole program in the edge dialect.
 OWN_DELEGATE_AFTER_PASSES = [*FRONT, *EDGE, *REGIONS, *COMPILE, *BACK]
-PARTITIONERS = [*FRONT, *EDGE, record, run_partitioners, *BACK]
+PARTITIONERS = [*FRONT, *EDGE, *BACKENDS, *BACK]
 
-OPTIONAL_STAGES = [stage.name for stage in OWN_DELEGATE if stage.is_optional]
+OPTIONAL_STAGES = list(dict.fromkeys(x.name for x in (*OWN_DELEGATE, *PARTITIONERS) if x.is_optional))
 
 
 def lower_request(request: Request) -> tuple[Lowered, list[str]]:

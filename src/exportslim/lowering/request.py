@@ -14,7 +14,7 @@ from exportslim.errors import InputError
 from exportslim.lowering.delegate.partitioners import is_partitioner
 from exportslim.lowering.executorch.config import BackendConfig, CompileConfig, own_compile_config
 from exportslim.lowering.kernels import Kernels
-from exportslim.lowering.kernels.operator_list import OperatorList, read_operator_list
+from exportslim.lowering.kernels.operator_list import DEFAULT, OperatorList, read_operator_list
 from exportslim.ops.qdq import is_quantized
 from exportslim.runtime import get_runtime
 
@@ -37,6 +37,7 @@ class Request:
     max_constant_growth: int | None
     dump_dir: str | os.PathLike[str] | None
     kernels: Kernels
+    second_target: Target | None  # The backend that is offered what the partitioners leave.
 
     @property
     def target(self) -> Target:
@@ -60,20 +61,22 @@ def make_request(
     kernels: OperatorList | None = None,
 ) -> Request:
     methods, target = _methods(program), get_target(target)
+    passes = _per_method("transform_passes", transform_passes, methods)
     if partitioner is None:
         targets = dict.fromkeys(methods, target)
         partitioners = {name: _own_partitioners(target, method) for name, method in methods.items()}
     else:
         partitioners = _partitioners(partitioner, methods)
-        targets = {name: target_for(given, target) for name, given in partitioners.items()}
+        targets = {name: target_for(given, passes[name], target) for name, given in partitioners.items()}
     if any(map(is_quantized, methods.values())):
         get_runtime()  # It registers the quantized kernels, which the emitter must know of.
+    runtime = _kernels_of(next(iter(targets.values())), kernels)
     return Request(
         methods,
         targets,
         target.delegate if partitioner is None and not target.partitioners else None,
         partitioners,
-        _per_method("transform_passes", transform_passes, methods),
+        passes,
         constant_methods,
         own_compile_config(compile_config),
         backend_config or BackendConfig(),
@@ -81,8 +84,22 @@ def make_request(
         generate_etrecord,
         max_constant_growth,
         dump_dir,
-        Kernels() if kernels is None else Kernels(read_operator_list(kernels)),
+        runtime,
+        _second_target(target, runtime) if partitioner is None else None,
     )
+
+
+def _kernels_of(target: Target, given: OperatorList | None) -> Kernels:
+    default = frozenset(target.kernels()) if target.kernels else None
+    return Kernels(read_operator_list(DEFAULT if given is None else given), default, not target.saves_memory)
+
+
+def _second_target(target: Target, runtime: Kernels) -> Target | None:
+    if target.leftovers_to is None:
+        return None
+    if (delegate := (second := get_target(target.leftovers_to)).delegate) is None:
+        raise InputError(f"leftovers_to is {second.name!r}, which writes no delegate of its own.")
+    return second if runtime.has_backend(delegate.backend_id) else None
 
 
 def _methods(programs: Programs) -> dict[str, ExportedProgram]:

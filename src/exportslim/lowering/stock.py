@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from exportslim.backends.registry import get_target
 from exportslim.backends.target import Target
 from exportslim.extras import require_executorch
-from exportslim.graph.editor import Editor
 
 
 def lower_stock(
@@ -15,21 +15,15 @@ def lower_stock(
 ) -> bytes:
     """Return the file that ExecuTorch's own flow gives. It takes the options of ``lower``."""
     require_executorch()
+    from exportslim.lowering.baseline import by_stock
+    from exportslim.lowering.delegate.partitioners import Monitors
     from exportslim.lowering.executorch.config import CompileConfig
-    from exportslim.lowering.executorch.emission import lowered_by_stock
     from exportslim.lowering.request import make_request
 
-    options["compile_config"] = options.get("compile_config") or CompileConfig()
+    if not get_target(target).library:  # A library's kernels do not pass ExecuTorch's default check.
+        options["compile_config"] = options.get("compile_config") or CompileConfig()
     request = make_request(program, target, **options)
     if request.delegate:
         request = make_request(program, request.delegate.stock_target, **options)
-    # These are unedited copies, since ExecuTorch edits the programs that it is given.
-    methods = {name: Editor(method).finish_program() for name, method in request.methods.items()}
-    return lowered_by_stock(
-        methods,
-        request.backend_config,
-        transform_passes=request.transform_passes if any(request.transform_passes.values()) else None,
-        partitioner=request.partitioners,
-        constant_methods=request.constant_methods,
-        compile_config=request.compile_config,
-    )
+    with Monitors() as monitors:
+        return by_stock(request, monitors).buffer

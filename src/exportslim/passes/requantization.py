@@ -15,6 +15,7 @@ from exportslim.analysis.identity import key_of
 from exportslim.analysis.index_maps import only_moves
 from exportslim.driver.context import Context
 from exportslim.graph import sizes
+from exportslim.graph.builder import Builder
 from exportslim.graph.nodes import arguments, dtype_of, is_getitem, name_of, shape_of, source_of
 from exportslim.ops.families import is_reshape, slice_of
 from exportslim.ops.qdq import is_dequantize, is_quantize, parameters_of
@@ -23,8 +24,17 @@ _EXACT_IN_FLOAT32 = (torch.int8, torch.uint8, torch.int16, torch.uint16)
 _SCALES = (1e-30, 1e30)  # between which no code overflows or underflows
 
 
-def _moved(node: Node) -> Node:
-    return source_of(source_of(node) if is_getitem(node) else node)
+def moved_tensor(move: Node) -> Node:
+    return source_of(source_of(move) if is_getitem(move) else move)
+
+
+def repeat_move(builder: Builder, move: Node, codes: Node) -> Node:
+    """Return the codes moved as a call moves the floats that they stand for."""
+    if is_reshape(move):
+        return builder.reshape(codes, shape_of(move))
+    if is_getitem(move) and (found := slice_of(move)):
+        return builder.reshape(builder.crop(codes, found[1]), shape_of(move))
+    return builder.rebuild(move, {"self": codes})
 
 
 def drop_requantization(context: Context, in_scope: Callable[[Node], bool] = lambda node: True) -> None:
@@ -32,19 +42,14 @@ def drop_requantization(context: Context, in_scope: Callable[[Node], bool] = lam
         moves, x = [], source_of(quantize)
         while only_moves(x) and context.is_free(x):
             moves.append(x)
-            x = _moved(x)
+            x = moved_tensor(x)
         if not _undoes(context, quantize, x, bool(moves)):
             if not moves and name_of(x) == "cat" and context.target.moves_quantized:
                 _join_as_integers(context, quantize, x)
             continue
         builder, codes = context.builder(quantize), source_of(x)
         for move in reversed(moves):
-            if is_reshape(move):
-                codes = builder.reshape(codes, shape_of(move))
-            elif is_getitem(move) and (found := slice_of(move)):
-                codes = builder.reshape(builder.crop(codes, found[1]), shape_of(move))
-            else:
-                codes = builder.rebuild(move, {"self": codes})
+            codes = repeat_move(builder, move, codes)
         what = (
             "moved integers, with no requantization"
             if moves
@@ -104,7 +109,7 @@ def _range_of(codes: Node) -> tuple[int, int]:
     """
     x = codes
     while only_moves(x):
-        x = _moved(x)
+        x = moved_tensor(x)
     args = arguments(x) if is_quantize(x) else {}
     if isinstance(lowest := args.get("quant_min"), int) and isinstance(highest := args["quant_max"], int):
         return lowest, highest

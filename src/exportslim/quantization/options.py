@@ -80,6 +80,8 @@ class Estimates:
             found = [each for each in FALLBACKS if each is not Precision.INT4]
         else:
             found = list(FALLBACKS)
+        if any(site.is_lookup for site in layer.sites) and not self._quantization.quantizer:
+            found = [each for each in found if _rows_in(each) in self._quantization.lookups]
         if layer.matrix.shape[1] % GROUP_SIZE:
             found = [precision for precision in found if precision is not Precision.INT4]
         if not layer.fits_float16:
@@ -128,6 +130,11 @@ class Estimates:
 
     def _in_float(self, work: Work) -> float:
         return self._quantization.cost(work, Precision.FLOAT, 0) or 0
+
+
+def _rows_in(precision: Precision) -> Precision:
+    """Return how a lookup reads a table that its products read in this precision."""
+    return precision if precision in (Precision.INT4, Precision.WEIGHT_FLOAT16) else Precision.WEIGHT_INT8
 
 
 def bytes_of(layer: Layer, precision: Precision) -> float:

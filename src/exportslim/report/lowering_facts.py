@@ -60,6 +60,16 @@ def describe_call(operator: str, module: str, source: str) -> str:
 
 
 @dataclass(frozen=True)
+class StockFacts:
+    """The figures of ExecuTorch's own lowering of the same program, or why that failed."""
+
+    file_bytes: int | None = None
+    planned_bytes: int | None = None
+    npu_sram_bytes: int | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
 class LoweringFacts:
     """Counts cover every method and every control-flow body.
 
@@ -78,6 +88,8 @@ class LoweringFacts:
             takes the file.
         growth_offers: What larger values of ``max_constant_growth`` would buy, from the least.
         stage_seconds: The time that each stage of lowering took, in their order.
+        backends: The backends that the runtime must have to load the file.
+        stock: The same figures without exportslim, for a target on which memory decides.
     """
 
     partitions: int
@@ -93,3 +105,5 @@ class LoweringFacts:
     shared_state: tuple[str, ...] = ()
     growth_offers: tuple[GrowthOffer, ...] = ()
     stage_seconds: Mapping[str, float] = field(default_factory=dict, compare=False)
+    backends: tuple[str, ...] = ()
+    stock: StockFacts | None = None

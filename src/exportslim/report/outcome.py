@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from exportslim.report import units
-from exportslim.report.lowering_facts import LoweringFacts
+from exportslim.report.lowering_facts import LoweringFacts, StockFacts
 from exportslim.report.quantization_facts import QuantizationFacts
 from exportslim.report.record import Record, Timing, totals_of
 from exportslim.report.table import Table
@@ -86,15 +86,26 @@ def _weights(report: Record) -> Iterator[_Row]:
             yield "Quantization error", f"{facts.error:.3g}", meaning
 
 
+def _by_stock(figure: int | None) -> str:
+    return "" if figure is None else f" Stock lowering takes {units.size(figure)}."
+
+
 def _file(facts: LoweringFacts) -> Iterator[_Row]:
-    yield "File size", units.size(facts.file_bytes), "This is the size of the .pte."
+    stock = facts.stock or StockFacts()
+    meaning = "This is the size of the .pte." + (" It goes into flash." if facts.stock else "")
+    yield "File size", units.size(facts.file_bytes), meaning + _by_stock(stock.file_bytes)
     meaning = "The runtime sets this aside for activations and state. Weights come on top."
-    yield "Planned memory", units.size(facts.planned_bytes), meaning
+    yield "Planned memory", units.size(facts.planned_bytes), meaning + _by_stock(stock.planned_bytes)
     if facts.delegate_bytes is not None:
         meaning = "The delegate allocates this for its own activations."
         yield "Delegate memory", units.size(facts.delegate_bytes), meaning
     if facts.npu_sram_bytes is not None:
-        yield "NPU SRAM", units.size(facts.npu_sram_bytes), "The NPU's compiler estimates this."
+        meaning = "The NPU's compiler estimates this." + _by_stock(stock.npu_sram_bytes)
+        yield "NPU SRAM", units.size(facts.npu_sram_bytes), meaning
+    if stock.failure:
+        yield "Stock lowering", "fails", stock.failure
+    if len(facts.backends) > 1:
+        yield "Backends", str(len(facts.backends)), f"The runtime must link {' and '.join(facts.backends)}."
     yield outside_the_delegate(facts)
     if facts.shared_state:
         meaning = "The methods share these, so only a loader that shares arenas takes the file."

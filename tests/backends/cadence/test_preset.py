@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from exportslim.ops.work import Kind, work_of
 from tests.kit import optimized, randn, unchanged
-from tests.quantizing import codes
+from tests.quantizing import codes, dq, q
 
 pytest.importorskip("executorch.backends.cadence.aot.ops_registrations")
 pytest.importorskip("executorch.backends.cadence.aot.ref_implementations")
@@ -41,9 +42,16 @@ def test_a_round_trip_around_movement_moves_the_integers(variant):
     assert not any("quantize" in str(node.target) for node in rewrite.calls())
 
 
-def test_a_round_trip_to_another_scale_stays():
+def test_a_round_trip_to_another_scale_is_one_call():
     (quantize, _), (_, dequantize) = conversions("", 0.1), conversions("")
-    unchanged(lambda x: quantize(dequantize(x)), codes(3, 4), target="cadence")
+    rewrite = optimized(lambda x: quantize(dequantize(x)), codes(3, 4), target="cadence", by="requantize")
+    assert len(rewrite.calls()) == rewrite.count("cadence::requantize") == 1
+
+
+def test_a_round_trip_to_a_narrower_range_stays():
+    _, dequantize = conversions("")
+    model = lambda x: cadence.quantize_per_tensor(dequantize(x), 0.01, 0, -100, 100, torch.int8)
+    unchanged(model, codes(3, 4), target="cadence")
 
 
 def requantize(x):
@@ -59,3 +67,14 @@ def requantize_per_tensor(x):
 def test_permutes_cancel_across_a_requantize(convert):
     model = lambda x: convert(x.permute(2, 0, 1)).permute(1, 2, 0) + 1
     assert optimized(model, codes(2, 3, 4), target="cadence", by="layout").count("permute") == 0
+
+
+def test_branches_of_a_hoisted_quantize_write_no_more_than_after_cadences_own_passes():
+    def model(x):
+        hoisted = q(x).view(32, 6)
+        return [
+            q(dq(hoisted[6 * at : 6 * at + 6]), scale) for at, scale in enumerate((0.05, 0.05, 0.05, 0.2))
+        ]
+
+    works = map(work_of, optimized(model, randn(64, 3), dialect="edge", target="cadence").calls())
+    assert sum(work.bytes for work in works if work.kind is not Kind.VIEW) <= 372

@@ -10,6 +10,7 @@ from exportslim.backends.arm.duplicates import with_duplicates_separated
 from exportslim.backends.arm.partitioner import arm_partitioners
 from exportslim.backends.arm.quantizer import arm_quantizer
 from exportslim.backends.arm.vela import VelaWatch
+from exportslim.backends.portable.kernels import bare_metal_kernels
 from exportslim.backends.quantization import static_only
 from exportslim.backends.target import Target, bytes_and_arithmetic, is_from
 
@@ -42,6 +43,8 @@ def _ethos_u(name: str) -> Target:
         max_rank=RANK,
         max_stride=3,
         partitioners=partitioners,
+        kernels=bare_metal_kernels,
+        saves_memory=True,
         quantization=static_only(functools.partial(arm_quantizer, name), cost_on(name)),
     )
 

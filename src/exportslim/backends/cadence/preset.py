@@ -4,6 +4,7 @@ No simulator of theirs is public, so this target has the generic costs: bytes an
 """
 
 from exportslim.backends.cadence.quantizer import cadence_quantizer
+from exportslim.backends.cadence.requantization import fuse_requantization
 from exportslim.backends.quantization import static_only
 from exportslim.backends.target import Target, bytes_and_arithmetic
 from exportslim.ops.qdq import CONVERSION_NAMESPACES
@@ -19,5 +20,9 @@ rule_for(*_CONVERSIONS, "cadence::requantize")(per_tensor)
 CONVERSION_NAMESPACES.add("cadence")
 
 CADENCE = Target(
-    "cadence", runs_on_host=False, quantization=static_only(cadence_quantizer, bytes_and_arithmetic)
+    "cadence",
+    extra_passes=frozenset({"conversions"}),
+    passes={"requantize": fuse_requantization},
+    runs_on_host=False,
+    quantization=static_only(cadence_quantizer, bytes_and_arithmetic),
 )

@@ -11,44 +11,95 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from exportslim.analysis.provenance import propagate_input_spec
+from exportslim.backends.tags import TAG, is_written_in_place
 from exportslim.backends.target import Monitor, Target
-from exportslim.graph import sizes
+from exportslim.errors import InputError
+from exportslim.graph import sizes, strides
 from exportslim.graph.control_flow import flows_in
 from exportslim.graph.editor import Editor
-from exportslim.graph.nodes import name_of, operator_of, source_of, value_of
+from exportslim.graph.nodes import name_of, operator_of, placeholders, source_of, value_of
 from exportslim.lowering.executorch import private
 
-_TAG = "delegation_tag"
 
+class WatchedPartitioner(Partitioner):
+    """A partitioner whose backend's compiler a monitor follows, and whose backend may keep more operators."""
 
-class GuardedPartitioner(Partitioner):
-    """A partitioner that sees fresh input specs, and is never left to return a plain copy.
-
-    A backend may drop such a copy, and then fails on ``y, y.clone()``, whose two results have become one.
-    """
-
-    def __init__(self, inner: Partitioner, owner: Target, monitor: Monitor | None):
+    def __init__(self, inner: Partitioner, monitor: Monitor | None = None, keeps: Sequence[Any] = ()):
         super().__init__()
-        self._inner, self._owner, self._monitor = inner, owner, monitor
+        self._inner, self._monitor, self._keeps = inner, monitor, keeps
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        result = _partition(self._inner, exported_program)
-        for node in reversed(result.tagged_exported_program.graph.nodes):
-            tag = node.meta.get(_TAG)
-            if tag and _is_plain_copy(node) and all(user.meta.get(_TAG) != tag for user in node.users):
-                del node.meta[_TAG]
-        for step in self._owner.after_partitioning:
-            step(result)
+        result = self._tagged(exported_program)
         if self._monitor is None:
             return result
         partitions = {tag: self._monitor.watched(spec) for tag, spec in result.partition_tags.items()}
         return PartitionResult(result.tagged_exported_program, partitions)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
-        return self._inner.ops_to_not_decompose(ep)
+        operators, wants = self._inner.ops_to_not_decompose(ep)
+        return [*operators, *self._keeps], wants
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         return self._inner.transform_for_pre_decomposition(exported_program)
+
+    def _tagged(self, program: ExportedProgram) -> PartitionResult:
+        return self._inner(program)
+
+
+class GuardedPartitioner(WatchedPartitioner):
+    """A partitioner that sees fresh input specs, and is not left to take what its backend would get wrong.
+
+    Args:
+        outside: The buffers that no delegate may own, each with the reason.
+    """
+
+    def __init__(
+        self, inner: Partitioner, owner: Target, monitor: Monitor | None, outside: Mapping[str, str]
+    ):
+        super().__init__(inner, monitor)
+        self._owner, self._outside = owner, outside
+
+    def _tagged(self, program: ExportedProgram) -> PartitionResult:
+        result = _partition(self._inner, program)
+        _leave_out_copies(result.tagged_exported_program.graph, bool(self._owner.needs_contiguous))
+        _leave_out_buffers(result.tagged_exported_program, self._outside)
+        for step in self._owner.after_partitioning:
+            step(result)
+        return result
+
+
+class _NoPartitioner(Partitioner):
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        return PartitionResult(exported_program, {})
+
+
+def keeping(operators: Sequence[Any], partitioner: Partitioner | None = None) -> Partitioner:
+    """Return a partitioner for which these operators reach the edge dialect whole, too."""
+    return WatchedPartitioner(partitioner or _NoPartitioner(), keeps=operators)
+
+
+def _leave_out_copies(graph: Graph, of_formats: bool) -> None:
+    """A backend may drop a copy. It then fails on ``y, y.clone()``, and converts no memory format."""
+    for node in reversed(graph.nodes):
+        if not (tag := node.meta.get(TAG)) or name_of(node) != "clone":
+            continue
+        is_result = all(user.meta.get(TAG) != tag for user in node.users)
+        converts = not all(strides.is_contiguous(value_of(x)) for x in (node, source_of(node)))
+        if (is_result and _is_plain_copy(node)) or (of_formats and converts):
+            del node.meta[TAG]
+
+
+def _leave_out_buffers(program: ExportedProgram, outside: Mapping[str, str]) -> None:
+    """A delegate is then given the buffer in each call, and returns its new value."""
+    for node in placeholders(program.graph):
+        if (name := program.graph_signature.inputs_to_buffers.get(node.name)) not in outside:
+            continue
+        if TAG in node.meta and is_written_in_place(node):
+            raise InputError(
+                f"The backend would keep the buffer {name!r} to itself, but {outside[name]}. Update it with "
+                "PyTorch's own operators, or export one method in which it starts at zero."
+            )
+        node.meta.pop(TAG, None)
 
 
 class Monitors(contextlib.ExitStack):
@@ -105,7 +156,7 @@ def takes_control_flow(partitioners: Sequence[Partitioner], program: ExportedPro
     edge = to_edge(Editor(program).finish_program(), compile_config=config).exported_program()
     for partitioner in partitioners:
         tagged = _partition(partitioner, Editor(edge).finish_program()).tagged_exported_program
-        if all(_TAG in flow.call.meta for flow in flows_in(tagged.graph_module)):
+        if all(TAG in flow.call.meta for flow in flows_in(tagged.graph_module)):
             return True
     return False
 

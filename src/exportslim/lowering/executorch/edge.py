@@ -35,9 +35,12 @@ def transformed(
     program: ExportedProgram, passes: Sequence[Any], config: EdgeCompileConfig
 ) -> ExportedProgram:
     """Run passes as ``to_edge_transform_and_lower`` runs its ``transform_passes``."""
-    passes = [_AsOnePass(each) if isinstance(each, ExportedProgramPassManager) else each for each in passes]
-    edge = EdgeProgramManager(program, compile_config=config).transform(passes)
+    edge = EdgeProgramManager(program, compile_config=config).transform(as_passes(passes))
     return private.with_tensors_lifted(edge.exported_program())
+
+
+def as_passes(given: Sequence[Any]) -> list[Any]:
+    return [_AsOnePass(each) if isinstance(each, ExportedProgramPassManager) else each for each in given]
 
 
 class _AsOnePass(ExportedProgramPassBase):

@@ -18,6 +18,7 @@ from executorch.exir.schema import ExecutionPlan
 from torch.export import ExportedProgram
 
 from exportslim.lowering.executorch import private
+from exportslim.lowering.executorch.edge import as_passes
 from exportslim.lowering.executorch.hooks.constants import DeferredConstants
 from exportslim.lowering.executorch.hooks.loops import unplan_loop_operands
 from exportslim.lowering.executorch.hooks.sizes import emit_arithmetic, emit_windows, plan_sizes
@@ -66,8 +67,18 @@ def emit(
     return emitted, constants.restore(emitted)
 
 
-def lowered_by_stock(
-    programs: dict[str, ExportedProgram], config: ExecutorchBackendConfig, **options: Any
-) -> bytes:
-    """Return the file that ExecuTorch gives with none of our stages, hooks or patches."""
-    return to_edge_transform_and_lower(programs, **options).to_executorch(config).buffer
+def delegated_by_stock(
+    programs: dict[str, ExportedProgram],
+    passes: Mapping[str, Sequence[Any]],
+    partitioners: Mapping[str, Sequence[Any]],
+    constant_methods: dict[str, Any] | None,
+    config: EdgeCompileConfig,
+) -> EdgeProgramManager:
+    """Return what ExecuTorch's own flow hands to its emitter."""
+    return to_edge_transform_and_lower(
+        programs,
+        {name: as_passes(listed) for name, listed in passes.items()} if any(passes.values()) else None,
+        partitioners,
+        constant_methods,
+        config,
+    )

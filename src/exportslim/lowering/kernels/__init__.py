@@ -21,17 +21,28 @@ _TAKE_COMPLEX = frozenset({"view_as_real", "_fft_r2c", "_fft_c2r", "view", "resh
 
 @dataclass(frozen=True)
 class Kernels:
-    """The operators of one build of the runtime, by the names that ExecuTorch's selective build takes."""
+    """The operators of one build of the runtime, by the names that ExecuTorch's selective build takes.
+
+    Attributes:
+        default: What ``default`` stands for in the list. None stands for the runtime on this machine.
+        has_faster_forms: Whether a call that has a kernel may become several calls that take less time.
+    """
 
     listed: frozenset[str] = frozenset({DEFAULT})
+    default: frozenset[str] | None = None
+    has_faster_forms: bool = True
 
     def lists(self, name: str) -> bool:
         """Whether the user named the operator, or all of its namespace."""
         return name in self.listed or f"{name.partition('::')[0]}::*" in self.listed
 
     def has(self, name: str) -> bool:
-        is_default = DEFAULT in self.listed and name in get_runtime().operator_registry.operator_names
-        return is_default or self.lists(name) or name.startswith(_BUILT_IN)
+        default = get_runtime().operator_registry.operator_names if self.default is None else self.default
+        return (DEFAULT in self.listed and name in default) or self.lists(name) or name.startswith(_BUILT_IN)
+
+    def has_backend(self, backend_id: str) -> bool:
+        """Whether the runtime has a backend that the published builds have. Another build must list it."""
+        return DEFAULT in self.listed or f"{backend_id}::*" in self.listed
 
     def links(self, node: Node) -> bool:
         """Whether the call needs no kernel, or the runtime has one for its operator."""

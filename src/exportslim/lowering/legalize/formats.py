@@ -96,6 +96,8 @@ def _misreads_its_order(node: Node) -> bool:
         or all(map(_is_in_order, operands))
     ):
         return False
+    if name_of(node) == "view" and all(user.op != "output" for user in node.users):
+        return not strides.is_contiguous(operands[0])  # It needs no kernel, and only the bytes' order counts.
     layouts = {tuple(map(sizes.key, (*x.shape, *x.stride()))) for x in (*operands, *tensors_of(node))}
     is_elementwise = torch.Tag.pointwise in operator.tags and len(layouts) == 1
     return not is_elementwise and not effects.written_by(node)

@@ -47,7 +47,8 @@ class Legality:
         if self._is_kept(editor, node):
             return [rule for rule in rules if rule.is_required]
         runs = self.runs_as_it_is(node)
-        return [rule for rule in rules if not (runs and rule.kind in _FOR_ILLEGAL_CALLS)]
+        needless = _FOR_ILLEGAL_CALLS + (() if self.kernels.has_faster_forms else (RuleKind.PREFERRED,))
+        return [rule for rule in rules if not (runs and rule.kind in needless)]
 
     def _is_kept(self, editor: Editor, node: Node) -> bool:
         if is_complex(node):  # No backend takes a complex tensor.

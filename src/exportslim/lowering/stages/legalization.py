@@ -72,14 +72,19 @@ def legalize_leftovers(job: Job, piece: str) -> ExportedProgram:
 @on_each_program
 def legalize_edge(job: Job, piece: str) -> ExportedProgram:
     """Rewrite what no delegate took and the runtime has no kernel for."""
-    legal = legalized_leftovers(job.editor(piece), functools.partial(_is_preserved, job), job.request.kernels)
-    return legal or job.programs[piece]
+    return legal_in_edge(job, job.programs[piece])
+
+
+def legal_in_edge(job: Job, program: ExportedProgram) -> ExportedProgram:
+    keeps = functools.partial(_is_preserved, job)
+    return legalized_leftovers(job.manager.editor(program), keeps, job.request.kernels) or program
 
 
 def is_decomposed_by_us(job: Job, piece: str) -> bool:
     """Return False if a partitioner or a pass of the user's may want a call as ``to_edge`` gives it."""
+    target = job.target_of(piece)
     has_passes = (
-        job.request.transform_passes[job.method_of(piece)] or job.target_of(piece).before_partitioning
+        job.request.transform_passes[job.method_of(piece)] or target.before_partitioning or target.library
     )
     return bool(job.request.delegate) or not (job.partitioners_of(piece) or has_passes)
 

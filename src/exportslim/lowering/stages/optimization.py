@@ -29,7 +29,28 @@ def optimize(job: Job, method: str) -> ExportedProgram:
 @on_each_program
 def optimize_for_delegate(job: Job, piece: str) -> ExportedProgram:
     """Optimize the decomposed program, with the passes that bring its calls into the delegate's forms."""
-    delegate, target, editor = job.request.delegate, job.target_of(piece), job.editor(piece)
+    dialect = decomposed_dialect(job, piece)
+    return optimized_for_delegate(job, piece, job.programs[piece], job.target_of(piece), dialect)
+
+
+@stage(ensures=[is_edge])
+@on_each_program
+def optimize_edge(job: Job, piece: str) -> ExportedProgram:
+    """Remove the copies and constants that the conversion left, which no earlier round could see."""
+    return optimized_in_edge(job, piece, job.programs[piece], job.target_of(piece), Dialect.EDGE)
+
+
+@stage(ensures=[is_edge])
+@on_each_program
+def optimize_leftovers(job: Job, piece: str) -> ExportedProgram:
+    """Optimize what the delegate left, for the portable kernels. Its counts compare with no other round's."""
+    return optimized_for_kernels(job, piece, job.programs[piece])
+
+
+def optimized_for_delegate(
+    job: Job, piece: str, program: ExportedProgram, target: Target, dialect: Dialect | None
+) -> ExportedProgram:
+    delegate, editor = target.delegate, job.manager.editor(program)
     assert delegate
 
     def can_rewrite(node: Node) -> bool:
@@ -37,31 +58,23 @@ def optimize_for_delegate(job: Job, piece: str) -> ExportedProgram:
 
     delegate.prepare(editor)
     late = replace(target, passes={**delegate.passes, **target.passes}, can_rewrite=can_rewrite)
-    return _optimized(job, piece, editor.finish_program(), late, decomposed_dialect(job, piece))
+    return _optimized(job, piece, editor.finish_program(), late, dialect)
 
 
-@stage(ensures=[is_edge])
-@on_each_program
-def optimize_edge(job: Job, piece: str) -> ExportedProgram:
-    """Remove the copies and constants that the conversion left, which no earlier round could see."""
-    return _optimized_in_edge(job, piece, job.target_of(piece), Dialect.EDGE)
-
-
-@stage(ensures=[is_edge])
-@on_each_program
-def optimize_leftovers(job: Job, piece: str) -> ExportedProgram:
-    """Optimize what the delegate left, for the portable kernels. Its counts compare with no other round's."""
+def optimized_for_kernels(job: Job, piece: str, program: ExportedProgram) -> ExportedProgram:
     target = job.target_of(piece)
     portable = replace(get_target("portable"), name=target.name, can_rewrite=target.can_rewrite)
-    return _optimized_in_edge(job, piece, portable, None)
+    return optimized_in_edge(job, piece, program, portable, None)
 
 
 def decomposed_dialect(job: Job, piece: str) -> Dialect:
     return Dialect.EDGE if job.programs[piece].dialect == "EDGE" else Dialect.CORE
 
 
-def _optimized_in_edge(job: Job, piece: str, target: Target, dialect: Dialect | None) -> ExportedProgram:
-    program = _optimized(job, piece, job.programs[piece], target, dialect)
+def optimized_in_edge(
+    job: Job, piece: str, program: ExportedProgram, target: Target, dialect: Dialect | None
+) -> ExportedProgram:
+    program = _optimized(job, piece, program, target, dialect)
     read_past_copies(program.graph)
     program.graph_module.recompile()
     return with_passed_on_state_copied(program)

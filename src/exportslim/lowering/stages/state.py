@@ -66,6 +66,22 @@ def update_in_place(job: Job) -> None:
     job.config = replace(job.config, passes=[*job.config.passes, update_state_in_place])
 
 
+def state_for_the_runtime(job: Job) -> dict[str, str]:
+    """Return the written buffers that no delegate may own, each with the reason.
+
+    A delegate's own state starts at zero, and nothing outside that delegate can reach it.
+    """
+    reasons = {}
+    for name, held in names.tensors_by_name({x: job.programs[x] for x in job.request.methods}).items():
+        if len(held) > 1:
+            reasons[name] = f"the methods {list(held)} share it"
+        elif not all(map(first_values.starts_at_zero, held.values())):
+            reasons[name] = "it would lose its first value"
+        elif config.is_state_visible(job.config) or not _allocates_state(job):
+            reasons[name] = "the application is to reach it"
+    return reasons
+
+
 def _allocates_state(job: Job) -> bool:
     return all(config.allocates_state(job.config, method) for method in job.request.methods)
 

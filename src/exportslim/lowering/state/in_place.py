@@ -13,6 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
+from exportslim.analysis.state import counts_from_the_start
 from exportslim.graph import sizes
 from exportslim.graph.builder import Builder
 from exportslim.graph.editor import Editor
@@ -115,7 +116,8 @@ class _Rewriter:
         axis, index = self._positions(build, update)
         before, after = shape_of(old)[:axis], shape_of(old)[axis + 1 :]
         rows = _broadcast(build, _values_of(update), [*before, *shape_of(index), *after])
-        vector = self._as_vector(build, index, shape_of(old)[axis], may_wrap=name_of(update) == "index_put")
+        may_wrap = name_of(update) == "index_put" and not counts_from_the_start(update)
+        vector = self._as_vector(build, index, shape_of(old)[axis], may_wrap)
         rows = build.reshape(rows, [*before, *shape_of(vector), *after])
         write = build.call(aten.index_put_.default, old, [*[None] * axis, vector], rows)
         # ExecuTorch 1.4 plans other memory for the result, where a view of it would look. So readers take the

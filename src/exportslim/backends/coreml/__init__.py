@@ -1,0 +1,1 @@
+"""Core ML, which runs on the CPU, the GPU and the Neural Engine of Apple's devices."""

@@ -1,0 +1,1 @@
+"""Arm's Cortex-M processors, on which ExecuTorch calls the int8 kernels of CMSIS-NN."""

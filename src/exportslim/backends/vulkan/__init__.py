@@ -1,0 +1,1 @@
+"""Vulkan, which runs on the GPUs of Android phones."""

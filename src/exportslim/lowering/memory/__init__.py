@@ -1,0 +1,1 @@
+"""Lowering the peak of planned memory."""
