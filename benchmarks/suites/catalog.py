@@ -15,6 +15,7 @@ from benchmarks.suites import (
     rewrites,
     scale,
 )
+from benchmarks.suites import export
 from benchmarks.suites.suite import Cells, Settings
 
 SUITES = {
@@ -23,6 +24,7 @@ SUITES = {
     "checkpoints": models.CHECKPOINTS,
     "end-to-end": end_to_end.ONE_COMMAND,
     "padding": padding.PADDING,
+    "export": export.EXPORT,
     "quantization": quantization.QUANTIZATION,
     "rewrites": rewrites.REWRITES,
     "flow": flow.FLOW,

@@ -6,6 +6,7 @@ pass a call estimates the error of rounding each layer. A layer's statistics are
 it, and its gradients and activations are freed at once.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -23,6 +24,7 @@ from exportslim.graph.origins import blank_like
 from exportslim.ops.families import COPIES
 from exportslim.ops.half import HALVES, is_widening
 from exportslim.quantization.divergence import fisher_probe, logits_in
+from exportslim.quantization.fast_products import fast_products
 from exportslim.quantization.half_weights import widening_by_blocks
 from exportslim.quantization.integer_regions import Ranges
 from exportslim.quantization.layers import Layer
@@ -77,6 +79,8 @@ class Calibration:
         self._anchor = torch.tensor(-0.0, requires_grad=True)  # adding it changes no value
         self._taps: dict[int, _Tap] = {}  # Those that nothing was learnt from yet, by number.
         self._is_learning = False
+        # A language model's statistics are far noisier than bfloat16, and its products take most of the time.
+        self._products = fast_products if output_norms is None else contextlib.nullcontext
         self._state_sensitivity: dict[str, float] = {}
         # After a fork, autograd's threads would race to rebuild torch's thread pool, and abort.
         torch.set_num_threads(torch.get_num_threads())
@@ -90,7 +94,7 @@ class Calibration:
         state = self._execution.state
         before = {name: self._tracked(x) for name, x in state.items() if x.is_floating_point()}
         state.update(before)
-        with torch.enable_grad():
+        with torch.enable_grad(), self._products():
             outputs = self._execution.run(call.method, call.values, self._watch).outputs
         probes = self._output_probes(call.method, outputs)
         probes += [(state[name], self._state_probe(name, old, state[name])) for name, old in before.items()]
@@ -98,7 +102,8 @@ class Calibration:
 
         for name, old in before.items():
             old.register_hook(functools.partial(self._note_state_gradient, name))
-        self._propagate(probes)
+        with self._products():
+            self._propagate(probes)
         for number in reversed(list(self._taps)):  # Autograd did not reach these.
             self._learn(self._taps.pop(number))
 

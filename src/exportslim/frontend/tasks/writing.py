@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from exportslim.quantization.fast_products import fast_products
+
 # They steer the texts apart, so that calibration meets prose, code, numbers and more than one language.
 _OPENINGS = (
     "The history of",
@@ -31,6 +33,7 @@ _QUESTIONS = (
 )
 
 
+@fast_products()
 def written_by(model: Any, tokenizer: Any, count: int, length: int) -> list[Tensor]:
     """Return texts that are sampled from the model, all at once, each after a prompt of its own."""
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
