@@ -15,7 +15,9 @@ def command(checkpoint: str, output: Path, context: int, chunk: int) -> list[str
     """Convert the checkpoint beside ``output``, and return the command that exports it in 4 bits."""
     config = transformers.AutoConfig.from_pretrained(checkpoint)
     weights, params = output.with_suffix(".pth"), output.with_suffix(".json")
-    convert_weights(str(Path(huggingface_hub.hf_hub_download(checkpoint, "model.safetensors")).parent), str(weights))
+    convert_weights(
+        str(Path(huggingface_hub.hf_hub_download(checkpoint, "model.safetensors")).parent), str(weights)
+    )
     sizes = {
         "dim": config.hidden_size,
         "hidden_dim": config.intermediate_size,

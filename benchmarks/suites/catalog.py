@@ -4,6 +4,7 @@ import torch
 
 from benchmarks.suites import (
     end_to_end,
+    export,
     flow,
     language,
     large,
@@ -15,7 +16,6 @@ from benchmarks.suites import (
     rewrites,
     scale,
 )
-from benchmarks.suites import export
 from benchmarks.suites.suite import Cells, Settings
 
 SUITES = {

@@ -66,8 +66,12 @@ def _divergences(checkpoint: str, files: Mapping[str, Path]) -> dict[str, Cell]:
     import transformers
 
     text = " ".join(Path(os.__file__).with_name("LICENSE.txt").read_text().split()[50:700])
-    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(checkpoint)(text).input_ids[:_TOKENS_TO_JUDGE])
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32).requires_grad_(False)
+    tokens = torch.tensor(
+        transformers.AutoTokenizer.from_pretrained(checkpoint)(text).input_ids[:_TOKENS_TO_JUDGE]
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32).requires_grad_(
+        False
+    )
     want, found = model(tokens[None]).logits[0], dict[str, Cell]()
     for name, step in zip(files, map(_loaded, files.values()), strict=True):
         got = torch.stack([step(token[None], at).clone() for at, token in enumerate(tokens)])
@@ -81,13 +85,21 @@ def measure_files(checkpoint: str, files: Mapping[str, Path], settings: Settings
     for threads in settings.threads:
         set_threads(threads)
         steps = {name: _loaded(path) for name, path in files.items()}
-        for label, count, rounds in (("prefill", _PROMPT, min(settings.rounds, 5)), ("decode", 1, settings.rounds)):
+        for label, count, rounds in (
+            ("prefill", _PROMPT, min(settings.rounds, 5)),
+            ("decode", 1, settings.rounds),
+        ):
             for start in _POSITIONS:
-                runners = {name: partial(step, torch.arange(100, 100 + count), start) for name, step in steps.items()}
+                runners = {
+                    name: partial(step, torch.arange(100, 100 + count), start) for name, step in steps.items()
+                }
                 seconds = interleave(runners, rounds)
                 speeds = {name: f"{count / statistics.median(each):.0f}" for name, each in seconds.items()}
                 ratio = speedup(seconds[_THEIRS], seconds[_OURS])
-                tables[f"tokens a second, {label} at {start}, {on_threads(threads)}"] = {**speeds, "Speedup": ratio}
+                tables[f"tokens a second, {label} at {start}, {on_threads(threads)}"] = {
+                    **speeds,
+                    "Speedup": ratio,
+                }
     return tables | {"mean KL divergence": _divergences(checkpoint, files)}
 
 

@@ -25,14 +25,15 @@ CONTEXT, MOST_WEIGHTS = 64, 5_000_000
 SIZES = {
     0: "pad_token_id",
     1: "bos_token_id n_group topk_group n_groups mamba_n_groups n_shared_experts first_k_dense_replace",
-    2: "eos_token_id num_key_value_heads num_kv_heads num_experts_per_tok moe_topk moe_k linear_num_key_heads",
+    2: "eos_token_id num_key_value_heads num_kv_heads num_experts_per_tok moe_topk moe_k "
+    "linear_num_key_heads",
     4: "num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads "
     "decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
     "linear_num_value_heads",
-    8: "sliding_window attention_chunk_size window_size rotary_dim qk_rope_head_dim qk_nope_head_dim state_size "
-    "mamba_d_state ssm_state_size mamba_n_heads mamba_num_heads hidden_size_per_layer_input",
-    16: "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank linear_key_head_dim linear_value_head_dim "
-    "mamba_d_head mamba_head_dim chunk_size mamba_chunk_size kv_channels",
+    8: "sliding_window attention_chunk_size window_size rotary_dim qk_rope_head_dim qk_nope_head_dim "
+    "state_size mamba_d_state ssm_state_size mamba_n_heads mamba_num_heads hidden_size_per_layer_input",
+    16: "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank linear_key_head_dim "
+    "linear_value_head_dim mamba_d_head mamba_head_dim chunk_size mamba_chunk_size kv_channels",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "moe_shared_expert_intermediate_size",
     64: "hidden_size n_embd d_model embedding_size word_embed_proj_dim intermediate_size n_inner ffn_dim dff "
@@ -63,7 +64,9 @@ def tiny_settings(config):
         settings["layer_types"] = (kinds * depth)[:depth]
     if "kv_lora_rank" in fields:  # Latent attention has no groups of heads, and rotates only part of each.
         settings |= {"num_key_value_heads": 4} | ({"head_dim": 8} if "head_dim" in fields else {})
-    settings |= {name: value for name, value in [("is_decoder", True), ("initializer_range", 0.1)] if name in fields}
+    settings |= {
+        name: value for name, value in [("is_decoder", True), ("initializer_range", 0.1)] if name in fields
+    }
     for name in config.sub_configs:
         if dataclasses.is_dataclass(inner := getattr(config, name, None)):
             settings[name] = tiny_settings(inner)
@@ -71,7 +74,9 @@ def tiny_settings(config):
 
 
 def tiny_model(family):
-    config = transformers.AutoConfig.for_model(family, **tiny_settings(transformers.AutoConfig.for_model(family)))
+    config = transformers.AutoConfig.for_model(
+        family, **tiny_settings(transformers.AutoConfig.for_model(family))
+    )
     with torch.device("meta"):
         if (count := transformers.AutoModelForCausalLM.from_config(config).num_parameters()) > MOST_WEIGHTS:
             raise ValueError(f"it still has {count} weights")
@@ -102,7 +107,9 @@ def main():
     patterns, by_verdict = parser.parse_args().patterns, defaultdict(list)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    for family in dict.fromkeys(f for p in patterns for f in fnmatch.filter(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, p)):
+    for family in dict.fromkeys(
+        f for p in patterns for f in fnmatch.filter(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, p)
+    ):
         verdict, cause = outcome_of(family)
         by_verdict[verdict].append(family)
         print(f"{family}: {verdict}. {cause}", flush=True)

@@ -53,6 +53,7 @@ def export_checkpoint(
         programs,
         request.target,
         constant_methods=task.metadata() or None,
+        backend_config=task.backend_config(),
         disable=request.disable,
         kernels=request.kernels,
         max_constant_growth=request.max_constant_growth,

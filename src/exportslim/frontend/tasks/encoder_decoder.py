@@ -12,6 +12,8 @@ from typing import Any
 import numpy
 import torch
 import transformers
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.passes import MemoryPlanningPass
 from torch import Tensor
 from torch.export import Dim
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, StaticLayer
@@ -108,6 +110,11 @@ class EncoderDecoder(Task):
         # optimum-executorch reads the longest text from get_max_seq_len, and the speech runner reads neither.
         found = token_metadata(self.model, self.context, self.context)
         return found | {"enable_dynamic_shape": False, "decoder_start_token_id": self._start}
+
+    def backend_config(self) -> Any:
+        # The runtime copies a planned input on each call, and ``encoded`` takes megabytes.
+        planner = MemoryPlanningPass(alloc_graph_input=False)
+        return ExecutorchBackendConfig(memory_planning_pass={"text_decoder": planner})
 
     def pairs(self, runner: Runner) -> Iterator[Pair]:
         for number, source in enumerate([*self._examples()[::-1], *map(self._prepared, self.samples[:1])], 1):

@@ -87,6 +87,10 @@ class Task(ABC):
         """Return the file's constant methods."""
         return {}
 
+    def backend_config(self) -> Any:
+        """Return how ExecuTorch is to emit the file, or None for its defaults."""
+        return None
+
     def save(self, folder: Path) -> None:
         """Write what an app needs beside the file."""
         config = self.checkpoint.config
