@@ -88,6 +88,15 @@ def test_a_patch_embedding_reads_each_row_of_a_patch_as_one_pixel(width, is_merg
     assert ("StaticReshape" in kinds_of_nodes(lowered)) == is_merged
 
 
+def test_an_overlapping_window_of_whole_strides_reads_each_stride_as_one_pixel():
+    lowered = lower_and_check(nn.Conv2d(3, 8, 6, 2, 2), [(randn(2, 3, 8, 12),)])
+    assert "StaticReshape" in kinds_of_nodes(lowered)
+
+
+def test_a_number_to_the_power_of_a_tensor_stays_outside():
+    assert undelegated(lower_and_check(Model(lambda _, x: 10**x), [(randn(4, 8),)])) == {"pow"}
+
+
 def test_a_channels_last_model_is_never_transposed():
     x = randn(2, 3, 9, 9).contiguous(memory_format=torch.channels_last)
     lowered = lower_and_check(network().to(memory_format=torch.channels_last), [(x,)])

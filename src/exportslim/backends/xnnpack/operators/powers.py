@@ -31,8 +31,9 @@ def log(g: Emitter, node: Node) -> Value:
 @declares("pow", "reciprocal", "sqrt", "rsqrt")
 def power(g: Emitter, node: Node) -> Value:
     """It takes only the exponents that eager PyTorch computes in this very way."""
-    exponent, source = exponent_of(node), source_of(node)
+    exponent = exponent_of(node)
     require(exponent in (*WHOLE_EXPONENTS, 0.5, -0.5), "XNNPACK has no pow")
+    source = source_of(node)  # Only now is it known to be a tensor.
 
     def raised(x: Value) -> Value:
         invert = functools.partial(g.binary, "Div", 1)
