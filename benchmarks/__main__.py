@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.processes import in_child
+from benchmarks.processors import WITHOUT_AVX512
 from benchmarks.suites.catalog import SUITES, measure_case
 from benchmarks.suites.models import OPTIONAL_BASELINES
 from benchmarks.suites.suite import Cells, Settings, failures
@@ -28,8 +29,19 @@ def main() -> int:
     if unknown := [p for p in options.names if not any(_chosen(suite, [p]) for suite in SUITES)]:
         parser.error(f"no suite or case is called {', '.join(unknown)}. See --help for their names")
     multiprocessing.set_forkserver_preload(["benchmarks.preload"])
+    if options.avx2:  # The other runtimes would still use AVX-512.
+        os.environ[WITHOUT_AVX512] = "1"
+        options.without += ["onnxruntime", "openvino"]
     without = [OPTIONAL_BASELINES[key] for key in options.without]
-    settings, sound = Settings(options.threads or (1, 2), options.rounds, options.cache, without), True
+    settings = Settings(
+        options.threads or (1, 2),
+        options.rounds,
+        options.cache,
+        without,
+        options.cpu,
+        options.max_constant_growth,
+    )
+    sound = True
     print(f"{_conditions(settings)}\n")
     with open_screen(options.verbose) as screen:
         for key in SUITES:
@@ -58,8 +70,9 @@ def _conditions(settings: Settings) -> str:
     packages = ("executorch", "torch", "onnxruntime", "openvino", "transformers")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     processor = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    kernels = "AVX2 alone" if os.environ.get(WITHOUT_AVX512) else torch.backends.cpu.get_cpu_capability()
     return (
-        f"Processor: {processor} ({torch.backends.cpu.get_cpu_capability()}), {os.cpu_count()} cores. "
+        f"Processor: {processor} ({kernels}), {os.cpu_count()} cores. "
         f"Rounds: {settings.rounds}.\nVersions: {versions}."
     )
 
@@ -89,6 +102,15 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         help="leave a baseline out; may be repeated",
     )
+    parser.add_argument(
+        "--cpu",
+        choices=("cortex-a53", "cortex-a76", "cortex-x2"),
+        action="append",
+        default=[],
+        help="also count the models' instructions on this emulated processor; may be repeated",
+    )
+    parser.add_argument("--avx2", action="store_true", help="hide AVX-512 from XNNPACK")
+    parser.add_argument("--max-constant-growth", type=int, metavar="BYTES", help="for lowering the models")
     parser.add_argument("--rounds", type=positive, default=21, help="of timing (default: 21)")
     parser.add_argument("-v", "--verbose", action="store_true", help="show libraries' logs")
     return parser

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor, nn
 
 from benchmarks.cases.cached_decoder import CachedDecoder
-from benchmarks.cases.case import Case, classifier, encoder, image, next_token, padded_text, prompt
+from benchmarks.cases.case import Case, Head, classifier, encoder, image, next_token, padded_text, prompt
 
 _SMALL_VIT = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}
 _SMOL_LM = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -94,6 +94,16 @@ def shufflenet_v2() -> Case:
     return Case(model, image())
 
 
+def resnet18() -> Case:
+    return Case(torchvision.models.resnet18(), image())
+
+
+def fcn_resnet50() -> Case:
+    """A segmentation network whose last two stages are dilated."""
+    model = torchvision.models.segmentation.fcn_resnet50(weights_backbone=None)
+    return Case(Head(model, lambda result: result["out"]), image(128))
+
+
 def bert(layers: int) -> Case:
     config = transformers.BertConfig(vocab_size=4000, num_hidden_layers=layers)
     return Case(classifier(transformers.BertForSequenceClassification(config)), padded_text())
@@ -136,4 +146,7 @@ ARCHITECTURES: dict[str, Callable[[], Case]] = {
     **{build.__name__: build for build in (*_FIXED, yolo_focus, decode_step)},
     **{f"{build.__name__}_2l": partial(build, 2) for build in _SHORTENED},
 }
-FULL_DEPTH: dict[str, Callable[[], Case]] = {build.__name__: partial(build, 12) for build in (bert, gpt2)}
+FULL_DEPTH: dict[str, Callable[[], Case]] = {
+    **{build.__name__: partial(build, 12) for build in (bert, gpt2)},
+    **{build.__name__: build for build in (resnet18, fcn_resnet50)},
+}

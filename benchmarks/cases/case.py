@@ -23,11 +23,11 @@ class Case:
 class Head(nn.Module):
     """The part of a model's result that an application reads."""
 
-    def __init__(self, model: nn.Module, read: Callable[[Any], Tensor], **options: Any):
+    def __init__(self, model: nn.Module, read: Callable[[Any], Any], **options: Any):
         super().__init__()
         self.model, self.read, self.options = model, read, options
 
-    def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Any:
         masked = {} if attention_mask is None else {"attention_mask": attention_mask}
         return self.read(self.model(x, **masked, **self.options))
 

@@ -1,4 +1,4 @@
-"""Published checkpoints at full depth, in float32. The list was fixed before any was measured."""
+"""Published checkpoints at full depth, in float32. All but DETR were chosen before any was measured."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +20,11 @@ def _image_classifier(name: str) -> Case:
 
 def _image_embedder(name: str) -> Case:
     return Case(Head(_load("AutoModel", name), lambda result: result.pooler_output), image())
+
+
+def _detector(name: str) -> Case:
+    model = _load("AutoModelForObjectDetection", name)
+    return Case(Head(model, lambda result: (result.logits, result.pred_boxes)), image(320))
 
 
 def _text_classifier(name: str) -> Case:
@@ -47,6 +52,7 @@ def _speech_recognizer(name: str) -> Case:
 
 CHECKPOINTS: dict[str, Callable[[str], Case]] = {
     "microsoft/resnet-50": _image_classifier,
+    "facebook/detr-resnet-50": _detector,
     "google/vit-base-patch16-224": _image_classifier,
     "facebook/dinov2-small": _image_embedder,
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": _text_classifier,

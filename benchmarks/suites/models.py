@@ -19,6 +19,7 @@ from benchmarks.artifacts import Artifact, cached, fingerprint, write_onnx, writ
 from benchmarks.cases import architectures, checkpoints
 from benchmarks.cases.case import Case
 from benchmarks.processes import ChildFailed, Usage, in_child, measured
+from benchmarks.processors import instructions
 from benchmarks.runtimes import EXECUTORCH, ONNX_RUNTIME, OPENVINO
 from benchmarks.suites.suite import FAILS, Cell, Cells, Settings, Suite, failures, on_threads
 from exportslim.benchmarking.comparison import OURS, STOCK, Comparison, Entry
@@ -29,6 +30,7 @@ from exportslim.runtime import set_threads
 
 _PASSES, _ONNX, _OPENVINO = "ExecuTorch's passes", "ONNX Runtime", "OpenVINO"
 OPTIONAL_BASELINES = {"passes": _PASSES, "onnxruntime": _ONNX, "openvino": _OPENVINO}
+_COUNTED_TARGETS = ("xnnpack", "xnnpack-arm64")
 
 _RUNTIMES = {
     STOCK: EXECUTORCH,
@@ -67,10 +69,13 @@ class _Benchmark:
                 self._add(name, cached(folder / file_name, partial(write, program)))
 
     def _write_ours(self, path: Path) -> tuple[Usage, float]:
-        lowered, usage = measured(lambda: exportslim.lower(self.program))
+        lowered, usage = measured(self._lowered)
         lowered.save(path)
         set_threads(1)
         return usage, exportslim.verify(self.program, lowered).largest_error
+
+    def _lowered(self, target: str = "xnnpack") -> exportslim.Lowered:
+        return exportslim.lower(self.program, target, max_constant_growth=self.settings.max_constant_growth)
 
     def _add(self, name: str, file: Artifact) -> None:
         self.peaks[name] = in_child(partial(self._peak_of_running, name, file.path))
@@ -100,6 +105,18 @@ class _Benchmark:
             "Stock latency": units.duration(stock.latency.median) if stock else FAILS,
             **{name: comparison.speedup(name) or FAILS for name in self.names if name != STOCK},
         }
+
+    def instructions(self, cpu: str) -> dict[str, Cell]:
+        """Count stock's file, the default one, and the one for Arm."""
+        if STOCK not in self.files:
+            return dict.fromkeys(["Stock", *_COUNTED_TARGETS], FAILS)
+        stock = instructions(self.files[STOCK].path.read_bytes(), self.inputs, cpu)
+        files = (
+            self.files[OURS].path.read_bytes(),
+            in_child(lambda: self._lowered(_COUNTED_TARGETS[1]).buffer),
+        )
+        ratios = [stock / instructions(pte, self.inputs, cpu) for pte in files]
+        return {"Stock": f"{stock / 1e6:,.0f} million", **dict(zip(_COUNTED_TARGETS, ratios, strict=True))}
 
     def checks(self) -> dict[str, Cell]:
         set_threads(1)
@@ -136,10 +153,12 @@ def measure_model(build: Callable[[], Case], settings: Settings) -> Cells:
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = _Benchmark(build().export(), settings, Path(scratch))
         lowering = benchmark.lowering()
+        counts = {cpu: benchmark.instructions(cpu) for cpu in settings.cpus}
         speedups = {threads: benchmark.speedups(threads) for threads in settings.threads}
         speedups[settings.threads[0]] |= benchmark.checks()
         return {
             **{f"speedup over stock, {on_threads(threads)}": cells for threads, cells in speedups.items()},
+            **{f"stock's instructions over ours, {cpu}": cells for cpu, cells in counts.items()},
             "lowering": lowering,
             "peak memory at run time": benchmark.peak_memory(),
             "planned memory and file size": benchmark.sizes(),

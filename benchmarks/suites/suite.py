@@ -20,12 +20,14 @@ Cells = dict[str, dict[str, Cell]]
 
 @dataclass(frozen=True)
 class Settings:
-    """The command's options. ``without`` names the baselines to leave out."""
+    """The command's options. ``without`` names baselines to leave out, and ``cpus`` emulated processors."""
 
     threads: Sequence[int]
     rounds: int
     cache: Path | None = None
     without: Collection[str] = ()
+    cpus: Sequence[str] = ()
+    max_constant_growth: int | None = None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks import processors
 from benchmarks.cases.control_flow import CONTROL_FLOW, FLAT, REAL
 from benchmarks.suites.suite import FAILS, Suite
 from exportslim.benchmarking.timing import Spread
@@ -65,3 +67,12 @@ def test_one_run_fills_every_table_for_every_baseline():
         )
     assert tables["lowering"]["Times faster"] > 0
     assert {"stock", "ONNX Runtime", "exportslim"} <= set(tables["peak memory at run time"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
+def test_the_flag_that_is_cleared_is_that_of_avx512():
+    """Torch ships cpuinfo's header. Flags that only 32-bit x86 has take no place."""
+    header = (Path(torch.__file__).parent / "include" / "cpuinfo.h").read_text()
+    fields = header.partition("struct cpuinfo_x86_isa {")[2].partition("};")[0]
+    flags = re.findall(r"bool (\w+);", re.sub(r"#if CPUINFO_ARCH_X86\n.*?#endif", "", fields, flags=re.S))
+    assert (flags[processors._AVX2], flags[processors._AVX512]) == ("avx2", "avx512f")
