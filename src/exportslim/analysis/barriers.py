@@ -6,9 +6,11 @@ the node when a body is inlined.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from exportslim.analysis.aliases import Storages
 from exportslim.graph import sizes, strides
@@ -24,7 +26,9 @@ from exportslim.graph.nodes import (
     tensors_of,
     value_of,
 )
+from exportslim.graph.symbols import positive_sizes_born_in
 from exportslim.ops import effects
+from exportslim.ops.families import SLICES, SPLITS
 from exportslim.ops.qdq import chooses_parameters, is_conversion
 
 DYNAMIC_PARAMETERS = "its quantization parameters are computed as the program runs"
@@ -56,6 +60,7 @@ def mark_barriers(editor: Editor, graph: Graph, trusted: frozenset[object]) -> N
     """``trusted`` holds operators that the caller vouches for."""
     storages, symbols = Storages(graph), editor.symbols(graph)
     formatted: set[Node] = set()
+    positive: set[Any] = set()  # sizes from data, which are then like any dynamic size
     for node in graph.nodes:
         if node.op == "output":
             continue
@@ -71,7 +76,9 @@ def mark_barriers(editor: Editor, graph: Graph, trusted: frozenset[object]) -> N
                 mark_barrier(node, "it draws random numbers")
             elif is_conversion(node) and any(map(_is_computed, inputs[1:])):
                 mark_barrier(node, DYNAMIC_PARAMETERS, holds_strides=False)  # A copy would break the pattern.
-        if effects.binds_a_symbol(node) or not all(map(symbols.explain, (node, *inputs))):
+        positive.update(positive_sizes_born_in(node))
+        usable = positive if positive and _only_passes_sizes_on(node) else ()
+        if effects.binds_a_symbol(node) or not all(symbols.explain(x, usable) for x in (node, *inputs)):
             mark_barrier(node, "its size depends on data", replaceable=not effects.binds_a_symbol(node))
         if effects.sets_memory_format(node) or (
             _is_channels_last(node) and (not inputs or formatted.intersection(inputs))
@@ -83,6 +90,16 @@ def mark_barriers(editor: Editor, graph: Graph, trusted: frozenset[object]) -> N
             _mark_views_under(node)
     if editor.caller(graph) is None:
         _mark_permuted_inputs(editor, graph)
+
+
+def _only_passes_sizes_on(node: Node) -> bool:
+    """Return whether the node's sizes from data all come with its operands, and it is no slice.
+
+    Otherwise a pass could move the use of such a size above the node that computes it.
+    """
+    given = free_unbacked_symbols([tensor for x in node.all_input_nodes for tensor in tensors_of(x)])
+    is_cut = name_of(node) in SLICES | SPLITS
+    return not is_cut and given.issuperset(free_unbacked_symbols(tensors_of(node)))
 
 
 def _mark_permuted_inputs(editor: Editor, graph: Graph) -> None:

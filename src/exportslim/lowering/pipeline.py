@@ -16,7 +16,7 @@ from exportslim.graph.private import fake_mode_of
 from exportslim.lowering.diagnostics.failures import explained
 from exportslim.lowering.job import Job, Stage
 from exportslim.lowering.lowered import Lowered
-from exportslim.lowering.private import forget_calls_on_modules
+from exportslim.lowering.private import forget_calls_on_modules, sizes_as_when_exported
 from exportslim.lowering.request import Request
 from exportslim.lowering.stages.algorithms import choose_algorithms
 from exportslim.lowering.stages.attention import bound_attention, loop_attention, skip_padding
@@ -105,14 +105,15 @@ OPTIONAL_STAGES = list(dict.fromkeys(x.name for x in (*OWN_DELEGATE, *PARTITIONE
 def lower_request(request: Request) -> tuple[Lowered, list[str]]:
     """Return the result of all the stages, and the warnings for the user."""
     require_disk_for(request.methods.values())
+    modes = list(map(_fake_mode_of, request.methods.values()))
     try:
-        with copying_once():
+        with copying_once(), sizes_as_when_exported(modes):
             job = start(request)
             for _ in run(job, stages_for(request)):
                 pass
             return result_of(job)
     finally:
-        forget_calls_on_modules(map(_fake_mode_of, request.methods.values()))
+        forget_calls_on_modules(modes)
 
 
 def _fake_mode_of(program: ExportedProgram) -> object:

@@ -3,7 +3,8 @@
 The tests of the rules and of planned sizes call each of them, and so notice when one changes.
 """
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -34,6 +35,36 @@ def upper_bound(size: torch.SymInt, limit: int, use_examples: bool) -> int | Non
         box.append((symbol, known.lower, known.upper))
     bound = largest_value(expression, tuple(box))
     return int(bound) if bound <= limit else None
+
+
+@contextlib.contextmanager
+def sizes_as_when_exported(fake_modes: Iterable[Any]) -> Iterator[None]:
+    """Take each dynamic size to be two at least, as export did when it traced the program.
+
+    A program that was loaded has lost that. Torch then asks whether a size is one at every step, and no
+    decomposition can be traced for all sizes.
+    """
+    environments = {mode.shape_env for mode in fake_modes if mode and mode.shape_env}
+    widest = [
+        (environment, symbol, known)
+        for environment in environments
+        for symbol, known in environment.var_to_range.items()
+        if symbol.is_integer
+        and known.lower < 2 < known.upper
+        and environment.backed_var_to_val.get(symbol, 0) >= 2
+    ]
+
+    def assume(least: int | None) -> None:
+        for environment, symbol, known in widest:
+            environment.var_to_range[symbol] = ValueRanges(least or known.lower, known.upper)
+            environment._maybe_evaluate_static.cache_clear()
+            environment.fake_tensor_cache.clear()
+
+    assume(2)
+    try:
+        yield
+    finally:
+        assume(None)
 
 
 def outside_tracing() -> AbstractContextManager[Any]:

@@ -40,6 +40,7 @@ from exportslim.ops.products import causal_mask
 aten = torch.ops.aten
 
 _HUGE = 2.0**126  # whose reciprocal is no denormal
+_LARGE_MASK = 1024  # elements
 
 
 def open_attention(context: Context) -> None:
@@ -103,8 +104,11 @@ def _masked(builder: Builder, scores: Node, mask: Node) -> tuple[Node, Node | No
     mask = _unbroadcast(Ranges(builder.editor), mask)
     mask, one = builder.reshape(mask, shape_of(mask) or [1]), builder.scalar(1, like=scores)
     is_additive = dtype_of(mask).is_floating_point
-    if is_additive and (interval := Ranges(builder.editor).interval(mask)) and interval.low > -math.inf:
+    interval = Ranges(builder.editor).interval(mask) if is_additive else None
+    if interval and interval.low > -math.inf:
         return builder.call(aten.sub.Tensor, scores, builder.call(aten.neg.default, mask)), None
+    if is_additive and not interval and _is_a_bias(mask):
+        return _biased(builder, scores, mask)
     visible = builder.call(aten.ne.Scalar, mask, -math.inf) if is_additive else mask
     any_visible = builder.call(aten.any.dim, visible, -1, True)
     has_key = builder.cast(any_visible, dtype_of(scores))
@@ -115,6 +119,23 @@ def _masked(builder: Builder, scores: Node, mask: Node) -> tuple[Node, Node | No
         hidden = builder.call(aten.sub.Tensor, one, builder.cast(mask, dtype_of(scores)))
         penalty = builder.call(aten.div.Tensor, hidden, builder.scalar(1 / _HUGE, like=scores))
     return builder.call(aten.sub.Tensor, scores, penalty), builder.call(aten.div.Tensor, one, has_key)
+
+
+def _is_a_bias(mask: Node) -> bool:
+    """Return whether a mask has so many rows that testing each element outside the delegate would show."""
+    return sizes.hinted_numel(shape_of(mask)[:-1]) > 1 and sizes.hinted_numel(shape_of(mask)) >= _LARGE_MASK
+
+
+def _biased(builder: Builder, scores: Node, bias: Node) -> tuple[Node, Node]:
+    """Return what ``_masked`` does, with one test for each row. A row with no key is made finite."""
+    call, top = builder.call, builder.call(aten.amax.default, bias, [-1], True)
+    has_key = call(aten.ne.Scalar, top, -math.inf)
+    least = call(aten.where.self, has_key, *(builder.scalar(x, like=bias) for x in (-math.inf, -_HUGE)))
+    penalty = call(aten.neg.default, call(aten.maximum.default, bias, least))
+    # The clamp gives one, or NaN for a row that holds one, which a backend's maximum may have dropped.
+    one = call(aten.clamp.default, top, 1, 1)
+    silencer = call(aten.where.self, has_key, one, builder.scalar(math.inf, like=bias))
+    return call(aten.sub.Tensor, scores, penalty), silencer
 
 
 def _unbroadcast(ranges: Ranges, mask: Node) -> Node:

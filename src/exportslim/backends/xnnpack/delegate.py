@@ -62,7 +62,8 @@ class XnnpackDelegate:
 
     def keeps(self, node: Node) -> bool:
         if name_of(node) in nhwc.WINDOWS:
-            return rank_of(source_of(node)) <= 4  # A volume is legalized into images.
+            # A volume is legalized into images, and such a resize into lookups and arithmetic.
+            return rank_of(source_of(node)) <= 4 and not nhwc.resizes_to_a_dynamic_size(node)
         return name_of(node) in _KEPT or is_declared(node)
 
     def algorithms(self, contexts: Sequence[Context]) -> Sequence[Sequence[Algorithm]]:

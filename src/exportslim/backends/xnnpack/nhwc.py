@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from exportslim.backends.delegate import note_refusal
+from exportslim.backends.xnnpack.emitter import can_reshape
 from exportslim.backends.xnnpack.operators.filters import unquantized
 from exportslim.backends.xnnpack.operators.quantized import DEQUANTIZE, QUANTIZE
 from exportslim.backends.xnnpack.rewrites.convolutions import on_a_column
@@ -79,6 +80,13 @@ _OPERATORS = {
 }
 _OPERATORS["_adaptive_avg_pool2d"] = _OPERATORS["avg_pool2d"]
 WINDOWS = frozenset(_OPERATORS)
+
+
+def resizes_to_a_dynamic_size(node: Node) -> bool:
+    """Return whether a resize needs a size that XNNPACK can neither be given nor infer."""
+    if not name_of(node).startswith("upsample") or sizes.is_static(*shape_of(node)[2:]):
+        return False
+    return "bilinear" in name_of(node) or not can_reshape(shape_of(node))
 
 
 def to_channels_last(context: Context, select: Select) -> None:

@@ -30,11 +30,12 @@ def pooling(g: Emitter, node: Node) -> Value:
     require(args.get("divisor_override") is None, "XNNPACK's average takes no divisor")
     require(sizes.is_static(x.shape[3]), "its channels are known only at run time")
     beyond = [0, 0]  # how far the last window reaches past the padding
-    if args["ceil_mode"]:
-        require(sizes.is_static(*x.shape[1:3]), "it rounds a dynamic size up")
-        for axis in range(2):
-            reach = (shape[axis + 1] - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1
-            beyond[axis] = max(reach - x.shape[axis + 1] - 2 * padding[axis], 0)
+    for axis in range(2) if args["ceil_mode"] else ():
+        span, extent = (kernel[axis] - 1) * dilation[axis] + 1, x.shape[axis + 1]
+        if sizes.is_static(extent):
+            beyond[axis] = max((shape[axis + 1] - 1) * stride[axis] + span - extent - 2 * padding[axis], 0)
+        else:  # This rounds any size up, and lets no window start after the last element.
+            beyond[axis] = min(stride[axis] - 1, span - 1 - padding[axis])
     window = Window(kernel, stride, dilation, padding, [a + b for a, b in zip(padding, beyond, strict=True)])
     if "max" in name_of(node):
         return g.keeping_nan(x, lambda x: _maximum(g, x, shape, window))
