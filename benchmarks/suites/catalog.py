@@ -3,6 +3,7 @@
 import torch
 
 from benchmarks.suites import (
+    backends,
     end_to_end,
     export,
     flow,
@@ -30,6 +31,9 @@ SUITES = {
     "flow": flow.FLOW,
     "language": language.LANGUAGE,
     "npu": npu.NPU,
+    "coreml": backends.COREML,
+    "vulkan": backends.VULKAN,
+    "cortex-m": backends.CORTEX_M,
     "scale": scale.SCALE,
     "memory": memory.MEMORY,
     "large": large.LARGE,
