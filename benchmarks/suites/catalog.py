@@ -5,6 +5,7 @@ import torch
 from benchmarks.suites import (
     backends,
     end_to_end,
+    experts,
     export,
     flow,
     language,
@@ -25,6 +26,7 @@ SUITES = {
     "checkpoints": models.CHECKPOINTS,
     "end-to-end": end_to_end.ONE_COMMAND,
     "padding": padding.PADDING,
+    "experts": experts.EXPERTS,
     "export": export.EXPORT,
     "quantization": quantization.QUANTIZATION,
     "rewrites": rewrites.REWRITES,

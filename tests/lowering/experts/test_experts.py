@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import exportslim
+from benchmarks.cases import mixtures
+from benchmarks.cases.mixtures import Mixture
 from exportslim.lowering.executorch import private
 from exportslim.runtime import LoadedMethod
 from tests.kit import Model, export, needs_executorch, randn
-from tests.lowering.experts import mixtures
-from tests.lowering.experts.mixtures import mixture
 from tests.lowering.running import assert_runs_like, lower_and_check, undelegated
 
 pytestmark = needs_executorch
@@ -45,7 +45,7 @@ def float_bytes(model):
     ],
 )
 def test_each_form_is_routed_and_stores_its_weights_once(form, tokens, calls):
-    model = mixture(form, experts=6, hidden=256)
+    model = Mixture(form, experts=6, hidden=256)
     lowered = lowered_mixture(model, tokens)
     assert routed(lowered) == calls
     assert len(lowered.buffer) < 1.05 * float_bytes(model)
@@ -55,7 +55,7 @@ def test_each_form_is_routed_and_stores_its_weights_once(form, tokens, calls):
 
 
 def test_weights_that_are_cast_stay_in_16_bits():
-    model = mixture(mixtures.grouped, dtype=torch.bfloat16)
+    model = Mixture(mixtures.grouped, dtype=torch.bfloat16)
     lowered = lowered_mixture(model, "dynamic")
     assert routed(lowered) == 2
     assert len(lowered.buffer) < 0.55 * float_bytes(model)
@@ -66,7 +66,7 @@ def test_weights_that_are_cast_stay_in_16_bits():
     [(mixtures.looped_by_assignment, "int4", 1), (mixtures.gathered_by_bmm, "dynamic_int8", 2)],
 )
 def test_quantized_experts_are_routed(form, scheme, calls):
-    model, inputs = mixture(form), [(randn(4, 128),) for _ in range(4)]
+    model, inputs = Mixture(form), [(randn(4, 128),) for _ in range(4)]
     program = export(model, *inputs[0])
     quantized = exportslim.quantize(program, inputs=inputs, scheme=scheme, max_error=1)
     lowered = exportslim.lower(quantized.program)
@@ -138,6 +138,6 @@ def test_small_experts_stay_dense_and_the_report_says_why():
 
 
 def test_without_the_stage_a_gather_stays():
-    lowered = lowered_mixture(mixture(mixtures.gathered_by_bmm), "one", disable=["route_experts"])
+    lowered = lowered_mixture(Mixture(mixtures.gathered_by_bmm), "one", disable=["route_experts"])
     assert not routed(lowered)
     assert len(private.parsed(lowered.buffer).execution_plan[0].delegates) < 6

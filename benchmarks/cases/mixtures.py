@@ -2,17 +2,22 @@
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
-from tests.kit import Model, randn
 
+class Mixture(nn.Module):
+    """Each token goes to two gated feed-forward layers. ``form`` is one of the functions below."""
 
-def mixture(form, experts=4, width=128, hidden=128, dtype=torch.float32):
-    def body(m, x):
-        shares, chosen = m.router(x).softmax(-1).topk(2)
-        return form(m, x, shares, chosen)
+    def __init__(self, form, experts=4, width=128, hidden=128, dtype=torch.float32):
+        super().__init__()
+        self.form, self.router = form, nn.Linear(width, experts)
+        self.up = nn.Parameter((torch.randn(experts, 2 * hidden, width) / width**0.5).to(dtype))
+        self.down = nn.Parameter((torch.randn(experts, width, hidden) / hidden**0.5).to(dtype))
+        self.eval().requires_grad_(False)
 
-    up, down = randn(experts, 2 * hidden, width) / width**0.5, randn(experts, width, hidden) / hidden**0.5
-    return Model(body, router=torch.nn.Linear(width, experts), up=up.to(dtype), down=down.to(dtype))
+    def forward(self, x):
+        shares, chosen = self.router(x).softmax(-1).topk(2)
+        return self.form(self, x, shares, chosen)
 
 
 def _gated(x):
@@ -80,12 +85,6 @@ def looped_by_masks(m, x, shares, chosen):
     return (rows.view(-1, 2, x.shape[1]) * shares[..., None]).sum(1)
 
 
-FORMS = [
-    grouped,
-    gathered_by_einsum,
-    gathered_by_bmm,
-    looped_by_one_hot,
-    looped_by_assignment,
-    looped_by_nonzero,
-    looped_by_masks,
-]
+def the_first_two(m, x, shares, chosen):
+    """No mixture, but the work that one must do: two experts, with nothing to route."""
+    return _expert(m, 0, x) * shares[:, :1] + _expert(m, 1, x) * shares[:, 1:]
