@@ -68,7 +68,7 @@ def optimize(
         program: It is left as it is, and shares its weights with the result.
         target: A ``Target``, or the name of a preset.
         disable: Names of passes to switch off.
-        max_constant_growth: The bytes that folding may add to the constants. By default 768 KiB and 4% of
+        max_constant_growth: The bytes that folding may add to the constants. By default 768 KiB plus 4% of
             the weights.
         dump_dir: A folder to write the graph to, at the start and after each pass that changes it.
     """

@@ -171,7 +171,7 @@ def _add_lowering(parser: argparse.ArgumentParser, targets: str) -> None:
         "--max-constant-growth",
         type=_bytes,
         metavar="BYTES",
-        help="how much folding may add to the constants (default: 768 KiB and 4%% of the weights)",
+        help="how much folding may add to the constants (default: 768 KiB plus 4%% of the weights)",
     )
     parser.add_argument(
         "--dump-dir", type=Path, metavar="DIR", help="write the graph there after each stage and pass"
