@@ -53,6 +53,6 @@ def test_lower_folds_only_what_varies_by_channel(name):
 @pytest.mark.parametrize(("name", "dialect"), list(zip(LAYERS, ["aten", "core"], strict=True)))
 def test_quantize_rounds_the_folded_weights(name, dialect):
     model, x = mapped(LAYERS[name](), MAPS["frozen batch norm"][0]), randn(1, 4, 8, 8)
-    program = prepared(Editor(export(model, x, dialect=dialect)))
+    program = prepared(Editor(export(model, x, dialect=dialect)), takes_tables=True)
     assert count(program, "mul", "add") == 0
     torch.testing.assert_close(program.module()(x), model(x))

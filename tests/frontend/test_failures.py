@@ -4,9 +4,11 @@ import json
 import types
 
 import huggingface_hub
+import numpy
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from huggingface_hub import errors as hub
 
 import exportslim
@@ -14,7 +16,7 @@ from exportslim import InputError
 from exportslim.files import atomic_folder
 from exportslim.frontend import steps
 from exportslim.frontend.folder import check_destination
-from exportslim.frontend.samples import LINES, read_samples
+from exportslim.frontend.samples import IMAGES, LINES, read_samples
 from exportslim.frontend.tasks.generation import TextGeneration
 from tests.frontend import tiny
 
@@ -142,3 +144,39 @@ def test_text_from_windows_reads_the_same_or_is_refused_by_name(tmp_path):
         file.write_bytes("dos é.".encode(encoding))
         with pytest.raises(InputError, match=r"lines\.txt as UTF-8"):
             read_samples(file, LINES)
+
+
+def test_a_tokenizer_without_its_vocabulary_is_refused(source, refused):
+    (source / "tokenizer.json").unlink()
+    (source / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    refused(source, "but not its vocabulary")
+
+
+def test_a_loaded_model_is_refused_with_another_head_or_vocabulary(source, refused):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    refused(model, "no head for text-classification", task="text-classification")
+    model.resize_token_embeddings(tiny.VOCABULARY + 1, mean_resizing=False)
+    refused(model, "Pass its tokenizer")
+
+
+def test_pooling_that_the_cache_knows_nothing_of_is_not_guessed(refused, tmp_path, monkeypatch):
+    cached, commit = tmp_path / "cache" / "models--owner--encoder", "a" * 40
+    model = tiny.model_of("AutoModel", "bert", **tiny.TOKENS, **tiny.LAYERS)
+    tiny.saved(cached / "snapshots" / commit, model, tiny.tokenizer())
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
+    refused("owner/encoder", "cannot be reached", task="sentence-embedding")
+
+
+def test_only_the_users_own_files_are_in_the_way(source, refused, tmp_path):
+    refused(source, "is inside", dump_dir=tmp_path / "app" / "dumps")
+    (app := tmp_path / "app").mkdir()
+    (app / ".DS_Store").touch()
+    check_destination(app)
+
+
+def test_an_image_of_16_bits_keeps_its_shades(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    image.fromarray(numpy.array([[0, 128 * 257, 65535]], dtype="uint16")).save(tmp_path / "ramp.png")
+    assert numpy.asarray(read_samples(tmp_path, IMAGES)[0])[0, :, 0].tolist() == [0, 128, 255]

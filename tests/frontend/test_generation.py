@@ -8,8 +8,10 @@ import transformers
 
 import exportslim
 from exportslim.cli import main
+from exportslim.frontend.checkpoint import open_checkpoint
 from exportslim.frontend.stock_runner import sample
-from exportslim.frontend.tasks.writing import as_a_question
+from exportslim.frontend.tokenizer import as_a_question, fault_in_runner, with_its_start
+from exportslim.verification.on_runtime import Session
 from tests.frontend import tiny
 
 TWO = {"num_hidden_layers": 2}
@@ -90,3 +92,37 @@ def test_four_bits_need_no_data_and_the_report_has_the_divergence(has_text, tmp_
     assert divergence / 4 < quality.kl_divergence == report.quantization.error < divergence * 4
     assert quality.is_text_the_users == has_text and 0.3 < quality.top1_agreement <= 1
     assert quality.perplexity == pytest.approx(quality.float_perplexity, rel=0.1)
+
+
+def test_a_quantized_file_that_is_wrong_on_prompts_alone_is_refused(tmp_path, monkeypatch):
+    def run(session, method, call, right=Session.run):
+        return right(session, method, (call[0].flip(1), call[1]))
+
+    monkeypatch.setattr(Session, "run", run)
+    with pytest.raises(exportslim.VerificationError, match="on a prompt in chunks"):
+        exportslim.export(
+            tiny.decoder(), tmp_path, context=32, preprocessor=tiny.tokenizer(), quantize="weight_int8"
+        )
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
+def test_a_checkpoint_in_16_bits_is_read_as_transformers_reads_it_in_float32(family, tmp_path):
+    tiny.decoder(family, **FAMILIES[family], vocab_size=16384).to(torch.bfloat16).save_pretrained(tmp_path)
+    got = open_checkpoint(tmp_path, None, False).model(transformers.AutoModelForCausalLM)
+    want = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    for tensors in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
+        torch.testing.assert_close(dict(tensors(got)), dict(tensors(want)), atol=0, rtol=0)
+    assert not got.get_input_embeddings().weight.untyped_storage().resizable(), "it is not mapped"
+
+
+def test_the_runner_gets_a_tokenizer_of_sentencepiece_and_its_first_token():
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), "▁", "t", "o", "▁t", "▁to"]
+    tokenizer = transformers.LlamaTokenizer(
+        vocab={piece: n for n, piece in enumerate(pieces)},
+        merges=[("▁", "t"), ("▁t", "o")],
+        add_bos_token=True,
+    )
+    assert fault_in_runner(tokenizer) is None and fault_in_runner(tiny.tokenizer()) is None
+    assert "no form" in fault_in_runner(transformers.ByT5Tokenizer())
+    assert with_its_start(tokenizer, "to") == with_its_start(tokenizer, "<s>to") == "<s>to"
+    assert as_a_question(tiny.tokenizer(chat_template="{{ raise_exception('no') }}"), "to") is None

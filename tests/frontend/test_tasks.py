@@ -165,3 +165,9 @@ def test_without_inputs_the_error_is_said_to_be_unmeasured_and_with_them_it_is_m
         image.effect_noise((40, 30), 60).convert(mode).save(tmp_path / f"{index}.PNG")
     facts = exported(tmp_path, *parts, quantize="dynamic_int8", inputs=tmp_path).report.quantization
     assert facts.held_out_calls == 1 and 0 < facts.error < 0.1
+
+
+def test_the_preprocessor_makes_images_of_the_size_that_was_asked_for(tmp_path):
+    model = tiny.model_of("AutoModelForSemanticSegmentation", "segformer", **SEGFORMER)
+    app = exported(tmp_path, model, transformers.ViTImageProcessor(), image_size=(16, 24)).folder
+    assert json.loads((app / "preprocessor_config.json").read_text())["size"] == {"height": 16, "width": 24}

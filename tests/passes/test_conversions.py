@@ -1,3 +1,5 @@
+import torch
+
 from tests.kit import every_dialect, optimized, randn, unchanged
 from tests.quantizing import DQ, Q, codes, dq, q
 
@@ -31,3 +33,15 @@ def test_each_branch_is_dequantized_after_its_movement(dialect):
 
     rewrite = optimized(model, codes(1, 18, 3), randn(3, 3), dialect=dialect, target="cadence")
     assert rewrite.count(DQ) == 3 and not floats(rewrite, "slice")
+
+
+@every_dialect
+def test_a_move_is_repeated_where_its_position_is_known(dialect):
+    def model(x, position):
+        first, row = q(x[:, :7]), position.item()
+        torch._check(row >= 0)
+        torch._check(row < 9)
+        return first, q(x[row]), q(x.t())
+
+    inputs = randn(9, 8), torch.tensor(2)
+    assert optimized(model, *inputs, dialect=dialect, target="cadence", by="conversions").count(Q) < 3

@@ -299,3 +299,15 @@ def test_two_cuts_of_a_merged_axis_share_one_product_and_heads_are_cut_under_a_b
     assert sliced(model, randn(3, 24, 64), dialect="core").shapes(*PRODUCTS) == [(15, 8)]
     heads = sliced(lambda a, b: (a @ b)[:, 1:3], randn(2, 8, 32, 16), randn(2, 8, 16, 32), dialect="core")
     assert heads.shapes(*PRODUCTS) == [(4, 32, 32)]
+
+
+@every_dialect
+def test_a_row_that_data_selects_is_not_computed_before_its_position(dialect):
+    def model(x, mask):
+        y, count = x.exp(), mask.sum().item()
+        torch._check(count >= 1)
+        torch._check(count <= 9)
+        return y[count - 1]
+
+    (exp,) = checked(model, randn(9, 8), torch.tensor([1, 1, 0]), dialect=dialect).calls("exp")
+    assert exp.meta["val"].shape == (9, 8)

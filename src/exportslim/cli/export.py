@@ -6,6 +6,7 @@ from exportslim.cli import steps
 from exportslim.cli.screen import Screen
 from exportslim.errors import ExportslimError
 from exportslim.frontend import Exported, export
+from exportslim.frontend.folder import check_is_outside
 from exportslim.report import export as export_tables
 from exportslim.report import quantization, units
 from exportslim.report.outcome import outcome
@@ -18,6 +19,7 @@ _PASSED_ON = (
 
 
 def run(options: Namespace, screen: Screen) -> None:
+    check_is_outside(options.report, options.folder)
     with screen.step(f"Exporting {options.source}") as show:
         exported = export(
             options.source,

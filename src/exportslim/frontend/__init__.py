@@ -12,7 +12,7 @@ import torch
 from exportslim.backends.registry import get_target
 from exportslim.backends.target import Target
 from exportslim.extras import require_executorch, require_extra
-from exportslim.frontend.folder import Exported, check_destination
+from exportslim.frontend.folder import Exported, check_destination, check_is_outside
 from exportslim.frontend.request import Request
 from exportslim.isolation import isolated
 from exportslim.quantization.progress import open_progress
@@ -87,6 +87,7 @@ def export(
         dump_dir=dump_dir,
     )
     check_destination(folder)
+    check_is_outside(dump_dir, folder)
     require_executorch()
     require_extra("transformers", "transformers", ["transformers"])
     from exportslim.frontend.checkpoint import open_checkpoint

@@ -1,6 +1,5 @@
 """Where a model comes from: the hub, a folder, or the caller's memory."""
 
-import copy
 import json
 import math
 import os
@@ -17,6 +16,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundE
 
 from exportslim.errors import InputError
 from exportslim.frontend.failures import reading
+from exportslim.frontend.weights import float_copy, reloaded_in_float32
 
 _SAVE = "save_pretrained"
 _WEIGHTS = (
@@ -36,8 +36,11 @@ class Files:
     revision: str | None = None
     trust_remote_code: bool = False
 
-    def path(self, file: str) -> Path | None:
-        """Return where the file is, once it is downloaded, or None if there is no such file."""
+    def path(self, file: str, must_know: bool = False) -> Path | None:
+        """Return where the file is, once it is downloaded, or None if there is no such file.
+
+        Without a network, a file that the cache does not know counts as absent, unless ``must_know``.
+        """
         if not self.name or os.path.isdir(self.name):
             return path if self.name and (path := Path(self.name, file)).is_file() else None
         with reading(self.name, file):
@@ -46,10 +49,13 @@ class Files:
             except RemoteEntryNotFoundError:
                 return None
             except LocalEntryNotFoundError:
-                # Without a network, a checkpoint that is in the cache has the files that are there.
-                if huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=self.revision):
+                if self._is_known_to_cache(file if must_know else "config.json"):
                     return None
                 raise
+
+    def _is_known_to_cache(self, file: str) -> bool:
+        """The cache also records the files that the hub said it lacks."""
+        return huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision) is not None
 
     def json(self, file: str) -> Any:
         path = self.path(file)
@@ -84,11 +90,15 @@ class Checkpoint:
     def model(self, auto_class: Any, unused: tuple[str, ...] = ()) -> Any:
         """Return a float32 model of our own. Weights whose names start as in ``unused`` may be missing."""
         if self.loaded is not None:
-            return _float_copy(self.loaded)
+            return float_copy(self.loaded)
         # An attention kernel that the configuration names may need a GPU, or be code on the hub.
-        model, found = self.files.load(
-            "weights", auto_class, dtype=torch.float32, attn_implementation=None, output_loading_info=True
-        )
+        options = {"attn_implementation": None, "output_loading_info": True}
+        if len(stored := self._elements_by_dtype()) == 1 and torch.float32 not in stored:
+            narrow, found = self.files.load("weights", auto_class, dtype=next(iter(stored)), **options)
+            with reading(self.name, "weights"):
+                model = reloaded_in_float32(narrow)
+        else:
+            model, found = self.files.load("weights", auto_class, dtype=torch.float32, **options)
         if missing := sorted(name for name in found["missing_keys"] if not name.startswith(unused)):
             raise InputError(
                 f"{self.name} lacks {len(missing)} of the weights of {type(model).__name__}, such as "
@@ -99,25 +109,43 @@ class Checkpoint:
 
     def dtype_of_weights(self) -> torch.dtype | None:
         """Return the dtype that most weights are stored in. The files know better than the configuration."""
+        counts = self._elements_by_dtype()
+        return counts.most_common(1)[0][0] if counts else self.config.dtype
+
+    def has_own_vocabulary(self) -> bool:
+        """Whether a loaded model has gained or lost tokens, so that its checkpoint's tokenizer is not its."""
+        if self.loaded is None or not self.files.path("config.json"):
+            return False
+        configs = self.config, self.files.load("config.json", transformers.AutoConfig)
+        return len({getattr(each.get_text_config(), "vocab_size", None) for each in configs}) > 1
+
+    def _elements_by_dtype(self) -> Counter[torch.dtype]:
         counts: Counter[torch.dtype] = Counter()
         if self.loaded is not None:
             for weight in self.loaded.parameters():
                 counts[weight.dtype] += weight.numel()
-        elif config := self.files.path("config.json"):
-            for path in config.parent.glob("model*.safetensors"):
-                with reading(self.name, "weights"), safetensors.safe_open(path, "pt") as file:
-                    for stored in map(file.get_slice, file.keys()):
-                        counts[_HALVES.get(stored.get_dtype(), torch.float32)] += math.prod(
-                            stored.get_shape()
-                        )
-        return counts.most_common(1)[0][0] if counts else self.config.dtype
+        for path in self._safetensors() if self.loaded is None else ():
+            with reading(self.name, "weights"), safetensors.safe_open(path, "pt") as file:
+                for stored in map(file.get_slice, file.keys()):
+                    if "F" in (dtype := stored.get_dtype()):
+                        counts[_HALVES.get(dtype, torch.float32)] += math.prod(stored.get_shape())
+        return counts
+
+    def _safetensors(self) -> list[Path]:
+        single, index = _WEIGHTS[:2]
+        if path := self.files.path(single):
+            return [path]
+        with reading(self.name, index):
+            shards = set((self.files.json(index) or {"weight_map": {}})["weight_map"].values())
+        return [path for shard in sorted(shards) if (path := self.files.path(shard))]
 
 
 def open_checkpoint(source: Any, revision: str | None, trust_remote_code: bool) -> Checkpoint:
     """Read the configuration, and nothing that takes long."""
     if isinstance(source, transformers.PreTrainedModel):
         name = source.name_or_path
-        is_gone = _looks_like_a_path(name) and not os.path.isdir(name)
+        is_local = _looks_like_a_path(name) or os.path.isdir(os.path.dirname(name))
+        is_gone = is_local and not os.path.isdir(name)
         checkpoint = Checkpoint(
             Files("" if is_gone else name, revision, trust_remote_code), source.config, source
         )
@@ -156,19 +184,5 @@ def _check_is_checkpoint(files: Files) -> None:
 
 
 def _looks_like_a_path(name: str) -> bool:
-    return os.path.isabs(name) or name.startswith(".")
-
-
-def _float_copy(model: Any) -> Any:
-    """Return a copy on the CPU. It shares the weights that are float32 already, which nothing writes."""
-    if any(weight.is_meta for weight in model.parameters()):
-        raise InputError("The model has weights on the meta device. Load all of it, or pass its folder.")
-    weights = {
-        id(weight): torch.nn.Parameter(weight.detach().to("cpu", torch.float32), requires_grad=False)
-        for weight in model.parameters()
-        if weight.is_floating_point()
-    }
-    own = torch.nn.Module.to(copy.deepcopy(model, weights), "cpu", torch.float32).eval()
-    if "flash" in str(own.config._attn_implementation):  # noqa: SLF001
-        own.set_attn_implementation("eager")
-    return own
+    """A name on the hub has at most one slash."""
+    return os.path.isabs(name) or name.startswith(".") or name.count("/") > 1

@@ -15,6 +15,7 @@ from exportslim.report import Report
 
 MODEL = "model.pte"
 _REPORTS = ("report.html", "report.json")
+_OF_FILE_MANAGERS = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def check_destination(folder: str | os.PathLike[str]) -> None:
             raise InputError(f"Cannot write {folder}: it is a file. Name a new folder.")
         if os.path.ismount(path) or path == Path.cwd():
             raise InputError(f"Cannot replace {folder}, which is in use. Name a new folder inside it.")
-        if path.exists() and (others := set(os.listdir(path)) - _exported_files(path)):
+        if path.exists() and (others := set(os.listdir(path)) - _exported_files(path) - _OF_FILE_MANAGERS):
             raise InputError(
                 f"Cannot write {folder}: it holds {min(others)}, which no export wrote and would be lost. "
                 "Name a new or an empty folder."
@@ -43,6 +44,11 @@ def check_destination(folder: str | os.PathLike[str]) -> None:
         raise InputError(
             f"Cannot write {folder}: {error.strerror}. Name a folder that is writable."
         ) from error
+
+
+def check_is_outside(path: str | os.PathLike[str] | None, folder: str | os.PathLike[str]) -> None:
+    if path is not None and Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
+        raise InputError(f"{path} is inside {folder}, which is written whole. Name a place outside it.")
 
 
 def write_folder(

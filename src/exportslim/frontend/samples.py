@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 from exportslim.errors import ExportslimError, InputError, summary_of
 from exportslim.extras import require_extra
 
 MOST_SAMPLES = 64
+_LONGEST_SIDE = 2048  # No model reads more, and a phone's photographs would fill gigabytes.
 
 
 @dataclass(frozen=True)
@@ -84,18 +87,25 @@ def _image(file: Path) -> list[Any]:
     from PIL import Image, ImageOps
 
     with Image.open(file) as image:
-        return [ImageOps.exif_transpose(image).convert("RGB")]
+        upright = ImageOps.exif_transpose(image)
+    if upright.mode in ("I", "F"):
+        raise ValueError("its pixels have 32 bits, and no known range")
+    if upright.mode.startswith("I;16"):  # A conversion would clip these.
+        upright = Image.fromarray((numpy.asarray(upright) >> 8).astype(numpy.uint8))
+    (colored := upright.convert("RGB")).thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    return [colored]
 
 
-def sound_at(rate: int) -> Medium:
-    """Return the medium whose samples are one channel of floats at this rate."""
+def sound_at(rate: int, seconds: int) -> Medium:
+    """Return the medium whose samples are the start of a sound, as one channel of floats at this rate."""
 
     def read(file: Path) -> list[Any]:
         require_extra("transformers", "soundfile and soxr", ["soundfile", "soxr"])
         import soundfile
         import soxr
 
-        channels, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
+        own_rate = soundfile.info(file).samplerate
+        channels, _ = soundfile.read(file, seconds * own_rate, dtype="float32", always_2d=True)
         return [soxr.resample(channels.mean(1), own_rate, rate)] if len(channels) else []
 
     return Medium("sound", (".wav", ".flac", ".ogg", ".opus", ".mp3"), read)

@@ -13,7 +13,8 @@ from exportslim.frontend.request import Request
 from exportslim.frontend.tasks import task_for
 from exportslim.frontend.tasks.generation import TextGeneration
 from exportslim.frontend.tasks.task import Task
-from exportslim.frontend.tracing import signatures_of, tracing, with_weights_in
+from exportslim.frontend.tracing import signatures_of, tracing
+from exportslim.frontend.weights import with_weights_in
 from exportslim.lowering import Lowered, lower
 from exportslim.quantization import Quantized, quantize
 from exportslim.quantization.progress import Progress
@@ -21,11 +22,12 @@ from exportslim.report.export_facts import ExportFacts, LanguageQuality
 from exportslim.report.quantization_facts import QuantizationFacts
 from exportslim.verification import verify
 from exportslim.verification.execution import Execution, Programs
+from exportslim.verification.needs import check_file_will_fit
 from exportslim.verification.on_runtime import Session, obstacle_to_running
 
 _MAX_ERROR = 0.02  # of the scheme auto, as a relative distance or as a divergence
 _SPARE = 0.25  # of the size of a language model's 4-bit weights, to keep the layers that matter most in int8
-_HARMFUL_DIVERGENCE = 0.5
+_HARMFUL_DIVERGENCE, _HARMFUL_DISTANCE = 0.5, 0.2
 
 
 def export_checkpoint(
@@ -47,6 +49,8 @@ def export_checkpoint(
         programs, quantization = task.finish(quantized.program), quantized.report.quantization
     else:
         programs = with_weights_in(task.finish(traced), checkpoint.dtype_of_weights())
+        if request.verify:
+            check_file_will_fit(programs.values(), request.target)
 
     progress.say(f"Optimizing and lowering for {request.target.name}")
     lowered = lower(
@@ -63,6 +67,7 @@ def export_checkpoint(
     if quantization:
         quality = _check_quantized(task, programs, lowered, progress)
         quantization = _with_quality(quantization, quality, is_on_runtime=not obstacle)
+        _warn_if_harmful(quantization, quality)
     else:
         errors = _compare(task, programs, None if obstacle else lowered, progress)
 
@@ -146,10 +151,17 @@ def _check_quantized(
         quality = task.quality(Execution(programs) if obstacle_to_running(lowered) else session)
     if not math.isfinite(quality.kl_divergence):
         raise VerificationError("The quantized file gives logits that are not finite. Try a finer scheme.")
-    if quality.kl_divergence > _HARMFUL_DIVERGENCE:
-        message = f"A KL divergence of {quality.kl_divergence:.2f} will show in the text. Try a finer scheme."
-        warnings.warn(message, ExportWarning, stacklevel=2)
     return quality
+
+
+def _warn_if_harmful(facts: QuantizationFacts, quality: LanguageQuality | None) -> None:
+    if quality and quality.kl_divergence > _HARMFUL_DIVERGENCE:
+        harm = f"A KL divergence of {quality.kl_divergence:.2f} will show in the text."
+    elif not quality and (facts.error or 0) > _HARMFUL_DISTANCE:
+        harm = f"The quantized model's outputs are {facts.error:.0%} off."
+    else:
+        return
+    warnings.warn(f"{harm} Try a finer scheme.", ExportWarning, stacklevel=2)
 
 
 def _with_quality(

@@ -13,7 +13,7 @@ import transformers
 
 from exportslim.errors import ExportslimError, summary_of
 from exportslim.frontend.folder import MODEL
-from exportslim.frontend.tasks.writing import as_a_question
+from exportslim.frontend.tokenizer import FILE, as_a_question, with_its_start
 from exportslim.runtime import get_runtime
 
 _QUESTION, _OPENING, _TOKENS = "Why is the sky blue?", "The sky is blue because", 48
@@ -31,9 +31,11 @@ class Sample:
 
 def sample(folder: Path) -> Sample:
     """Return the likeliest answer to a question, or without a chat template, the rest of a sentence."""
+    if not (folder / FILE).exists():
+        raise ExportslimError(f"There is no sample, since the runner needs a {FILE}.")
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    shown = _QUESTION if tokenizer.chat_template else _OPENING
-    prompt = as_a_question(tokenizer, shown) if tokenizer.chat_template else shown
+    question = as_a_question(tokenizer, _QUESTION)
+    shown, prompt = _QUESTION if question else _OPENING, with_its_start(tokenizer, question or _OPENING)
     (context,) = get_runtime().load_program(folder / MODEL).load_method("get_max_context_len").execute([])
     if (room := context - len(tokenizer(prompt).input_ids) - 1) < 1:
         raise ExportslimError(f"The context of {context} tokens has no room for a sample.")
@@ -49,9 +51,9 @@ def sample(folder: Path) -> Sample:
 
         config = GenerationConfig(max_new_tokens=min(_TOKENS, room), temperature=0.0, echo=False)
         with _without_native_output():
-            runner = TextLLMRunner(str(folder / MODEL), str(folder / "tokenizer.json"))
+            runner = TextLLMRunner(str(folder / MODEL), str(folder / FILE))
             runner.generate(prompt, config, pieces.append, note_speed)
-    except UnicodeDecodeError:
+    except ValueError:
         pieces.append("...")  # A token is part of a character, which the runner's Python binding cannot pass.
     except (ImportError, RuntimeError) as error:
         raise ExportslimError(f"ExecuTorch's text runner gave no sample. {summary_of(error)}.") from error

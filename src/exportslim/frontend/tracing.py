@@ -11,8 +11,7 @@ from torch.export import ExportedProgram
 from exportslim.errors import ExportslimError, LoweringError, is_out_of_memory, summary_of
 from exportslim.graph.builder import Builder
 from exportslim.graph.editor import Editor
-from exportslim.graph.nodes import output_node, placeholders, returned
-from exportslim.verification.execution import Programs
+from exportslim.graph.nodes import output_node, returned
 
 aten = torch.ops.aten
 
@@ -48,31 +47,6 @@ def with_last_row(program: ExportedProgram) -> ExportedProgram:
     build = Builder(editor, output, logits)
     last = build.call(aten.unsqueeze.default, build.call(aten.select.int, logits, 1, -1), 1)
     output.args = ((*written, last),)
-    return editor.finish_program()
-
-
-def with_weights_in(programs: Programs, dtype: torch.dtype | None) -> Programs:
-    """Return the programs with each matrix stored in a 16-bit dtype, where that loses nothing."""
-    if dtype not in (torch.float16, torch.bfloat16):
-        return programs
-    narrowed: dict[int, Tensor] = {}  # Tied weights stay one tensor, also across methods.
-    return {name: _narrowed(program, dtype, narrowed) for name, program in programs.items()}
-
-
-def _narrowed(program: ExportedProgram, dtype: torch.dtype, narrowed: dict[int, Tensor]) -> ExportedProgram:
-    editor = Editor(program)
-    graph_order = {node: index for index, node in enumerate(editor.module.graph.nodes)}
-    for node in placeholders(editor.module.graph):
-        weight = editor.constant(node)
-        if weight is None or weight.dtype != torch.float32 or weight.dim() < 2 or not node.users:
-            continue
-        if not isinstance(program.state_dict.get(editor.state_name(node) or ""), torch.nn.Parameter):
-            continue
-        narrow = narrowed.setdefault(id(program.state_dict[editor.state_name(node) or ""]), weight.to(dtype))
-        if torch.equal(narrow.float(), weight):
-            build = Builder(editor, min(node.users, key=graph_order.__getitem__))
-            editor.replace(node, build.cast(build.constant(narrow), torch.float32))
-            editor.erase(node)
     return editor.finish_program()
 
 

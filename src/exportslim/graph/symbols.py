@@ -51,6 +51,10 @@ class Symbols:
             for size in tensor.shape
         )
 
+    def knows(self, size: sizes.Size) -> bool:
+        """Whether a size can be computed from the inputs."""
+        return isinstance(size, int) or self.can_emit(private.expression_of(size))
+
     def can_emit(self, expression: sympy.Expr, given: Collection[sympy.Expr] = ()) -> bool:
         if expression.is_Integer or any(
             expression in known for known in (self._sources, self._derived, given)

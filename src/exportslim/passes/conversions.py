@@ -15,6 +15,7 @@ from torch.fx import Node
 from exportslim.analysis.identity import key_of
 from exportslim.analysis.index_maps import only_moves
 from exportslim.driver.context import Context
+from exportslim.graph.builder import Builder
 from exportslim.graph.nodes import name_of, source_of
 from exportslim.ops.families import is_reshape
 from exportslim.ops.qdq import is_dequantize, is_fused_conversion, is_qdq_edge, is_quantize, parameters_of
@@ -54,12 +55,12 @@ def _quantizes_below(context: Context, tensor: Node) -> list[list[Node]]:
 
 
 def _quantize_first(context: Context, tensor: Node, quantizes: Sequence[Node]) -> None:
-    builder = context.builder(min(quantizes))
+    builder = context.builder(min(tensor.users), quantizes[0])
     codes = {tensor: builder.rebuild(quantizes[0], {"input": tensor})}
     if is_qdq_edge(tensor, codes[tensor]):  # A backend would take the call before it for an integer one.
         context.discard(builder.created)
         return
-    codes_of = _on_codes(codes, lambda move, x: repeat_move(builder, move, x))
+    codes_of = _on_codes(builder, codes)
     moved = {quantize: codes_of(source_of(quantize)) for quantize in quantizes}
     context.replace_if_cheaper(moved, builder.created, "quantized before the movement")
 
@@ -71,17 +72,22 @@ def _dequantize_last(context: Context, dequantize: Node) -> None:
     if all(map(is_reshape, moves)) or any(map(is_quantize, (user for x in leaves for user in x.users))):
         return
     builder = context.builder(dequantize.next, dequantize)
-    codes_of = _on_codes({dequantize: source_of(dequantize)}, lambda move, x: repeat_move(builder, move, x))
-    moved = {leaf: builder.rebuild(dequantize, {"input": codes_of(leaf)}) for leaf in leaves}
+    codes_of = _on_codes(builder, {dequantize: source_of(dequantize)})
+    moved = {}
+    for leaf in leaves:
+        codes, builder.before = codes_of(leaf), leaf
+        moved[leaf] = builder.rebuild(dequantize, {"input": codes})
     context.replace_if_cheaper(moved, builder.created, "dequantized after the movement")
 
 
-def _on_codes(known: dict[Node, Node], repeat: Callable[[Node, Node], Node]) -> Callable[[Node], Node]:
+def _on_codes(builder: Builder, known: dict[Node, Node]) -> Callable[[Node], Node]:
     """Return a function that gives the codes of a moved tensor, and repeats each move once for that."""
 
     def codes_of(tensor: Node) -> Node:
         if tensor not in known:
-            known[tensor] = repeat(tensor, codes_of(moved_tensor(tensor)))
+            codes = codes_of(moved_tensor(tensor))
+            builder.before = tensor  # The move's sizes may be computed only just before it.
+            known[tensor] = repeat_move(builder, tensor, codes)
         return known[tensor]
 
     return codes_of

@@ -12,7 +12,7 @@ from exportslim.graph.editor import Editor
 from exportslim.graph.journal import module_of
 from exportslim.graph.nodes import arguments, dtype_of, name_of, rank_of, shape_of, source_of
 from exportslim.ops.families import PERMUTES, order_of
-from exportslim.ops.half import is_widening
+from exportslim.ops.half import fits_float16, is_widening
 from exportslim.quantization.methods import Method
 
 _CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d", "convolution"})
@@ -24,7 +24,6 @@ _ARGUMENTS = {
     **_MATMULS,
     "embedding": ("indices", "weight", ""),
 }
-_LEAST_FOR_FLOAT16 = 2.0**-12
 _AFFINE = {"layer_norm": ("weight", "bias"), "rms_norm": ("weight",), "mul": ("other",)}
 
 
@@ -74,9 +73,7 @@ class Layer:
 
     @functools.cached_property
     def fits_float16(self) -> bool:
-        """Whether float16 has the range for the largest weight, and its full precision near that."""
-        largest = max(float(self.weight.amax()), -float(self.weight.amin()))
-        return largest == 0 or _LEAST_FOR_FLOAT16 <= largest <= torch.finfo(torch.float16).max
+        return fits_float16(self.matrix)
 
     @property
     def products(self) -> list[Site]:

@@ -15,8 +15,6 @@ from torch.export.graph_signature import InputKind, OutputKind, SymIntArgument
 
 from exportslim.backends.registry import PHONE_OPTIONS
 from exportslim.backends.target import Target
-from exportslim.graph.control_flow import nodes_at_any_depth
-from exportslim.graph.nodes import attribute_of
 from exportslim.lowering import Lowered
 from exportslim.runtime import get_runtime
 from exportslim.spooling import Spool
@@ -33,11 +31,13 @@ def obstacle_to_running(lowered: Lowered) -> str | None:
     """Return why a ``.pte`` that may well be right cannot run in this process, or None if it can."""
     if obstacle := obstacle_for_target(lowered.target):
         return obstacle
+    from exportslim.lowering.diagnostics.facts import backends_of, delegates_of
     from exportslim.lowering.diagnostics.kernels import missing_kernels
     from exportslim.lowering.kernels import Kernels
 
     runtime = get_runtime()
-    if lacking := sorted(set(_backends_of(lowered)) - set(runtime.backend_registry.registered_backend_names)):
+    needed = backends_of(delegates_of(lowered.edge_programs))
+    if lacking := sorted(set(needed) - set(runtime.backend_registry.registered_backend_names)):
         return f"The runtime on this machine has no {' and no '.join(lacking)}."
     if missing := missing_kernels(lowered.edge_programs, Kernels()):
         return f"The runtime on this machine cannot run {missing[0]}"
@@ -140,13 +140,6 @@ def _as_on_a_phone() -> Iterator[None]:
                 undo.callback(backends.set_option, backend, backends.get_option(backend, options))
                 backends.set_option(backend, options)
         yield
-
-
-def _backends_of(lowered: Lowered) -> Iterator[str]:
-    for program in lowered.edge_programs.values():
-        for node in nodes_at_any_depth(program.graph_module):
-            if node.op == "get_attr" and (backend := getattr(attribute_of(node), "backend_id", None)):
-                yield backend
 
 
 def _dynamic_integers(program: ExportedProgram) -> set[int]:

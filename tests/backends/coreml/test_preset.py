@@ -14,7 +14,8 @@ pytest.importorskip("coremltools")
 def test_calls_that_it_refuses_or_fails_on_get_other_forms():
     def model(x, y, positions, rows):
         shuffled = x.reshape(2, 2, 3, 2, 2, 2).permute(5, 3, 1, 4, 2, 0).sin().flatten()
-        return shuffled, torch.add(y, y.cos(), alpha=2), y.argmax(), y.index_copy(1, positions, rows)
+        sums = torch.add(y, y.cos(), alpha=2) * torch.ops.aten.add.Scalar(y, 2, 3)
+        return shuffled, sums, y.argmax(), y.index_copy(1, positions, rows)
 
     program = export(model, randn(96), randn(2, 5, 3), torch.tensor([3, 1]), randn(2, 2, 3))
     lowered = lowered_and_verified(program, "coreml")

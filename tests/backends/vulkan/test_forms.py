@@ -43,11 +43,10 @@ def test_arithmetic():
             x.clamp(y, y + 1),
             x != y,
             positive.log(),
-            positive.log2(),
             positive.reciprocal(),
         )
 
-    assert_all_is_taken(model, randn(3, 4), randn(4), at_least=7)
+    assert_all_is_taken(model, randn(3, 4), randn(4), at_least=6)
 
 
 def test_tensors_of_five_axes():
@@ -90,3 +89,14 @@ def test_a_call_stays_whole_unless_every_piece_is_taken():
     )
     assert [len(rewrite.calls()), rewrite.count("sum")] == [1, 1]
     assert "no other form" in rewrite.reasons("forms")
+
+
+def test_the_last_of_two_writes_to_a_row_counts():
+    inputs = randn(4, 3), torch.tensor([1, 3, 3]), randn(3, 3)
+    assert_all_is_taken(lambda x, at, rows: x.index_put([at], rows), *inputs, at_least=1)
+
+
+def test_calls_that_no_form_gives_exactly_stay():
+    model = lambda x: (x.log2().floor(), aten.any.dims(x > 4, []))
+    rewrite = checked(model, 2.0 ** torch.arange(16).view(2, 8), dialect="edge", target="vulkan")
+    assert rewrite.count("log2") == 1

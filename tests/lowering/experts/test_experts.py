@@ -141,3 +141,23 @@ def test_without_the_stage_a_gather_stays():
     lowered = lowered_mixture(Mixture(mixtures.gathered_by_bmm), "one", disable=["route_experts"])
     assert not routed(lowered)
     assert len(private.parsed(lowered.buffer).execution_plan[0].delegates) < 6
+
+
+def test_verify_runs_a_routed_file_on_the_runtime_and_a_call_may_have_no_token():
+    model = Mixture(mixtures.looped_by_assignment, experts=6, hidden=256)
+    program = torch.export.export(model, (randn(8, 128),), dynamic_shapes=({0: Dim("n", min=0, max=64)},))
+    lowered = exportslim.lower(program)
+    assert routed(lowered) and lowered.report.lowering.backends == ("XnnpackBackend",)
+    assert not exportslim.verify(program, lowered, [(randn(3, 128),)]).unchecked
+    assert LoadedMethod(lowered.buffer)(randn(0, 128))[0].shape == (0, 128)
+
+
+def test_experts_whose_results_have_a_dynamic_width_stay_dense():
+    def body(m, x, y, chosen):
+        parts = [expert(x) * y for expert in m.experts]
+        return torch.cat(parts).index_select(0, chosen * 4 + torch.arange(4))
+
+    layers = (torch.nn.Sequential(torch.nn.Linear(512, 1024), torch.nn.Linear(1024, 1)) for _ in range(4))
+    calls = [(randn(4, 512), randn(4, width), T([2, 0, 1, 1])) for width in (20, 7)]
+    model = Model(body, experts=torch.nn.ModuleList(layers))
+    assert not routed(lower_and_check(model, calls, dynamic=[None, {1: Dim("width", max=64)}, None]))

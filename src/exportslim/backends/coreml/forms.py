@@ -15,7 +15,7 @@ def forms_of(node: Node) -> list[Form]:
     return [*_FORMS.get(name_of(node), ()), *ranks.forms_on_fewer_axes(node)]
 
 
-def _without_alpha(operator: Any, a: Tensor, b: Any, *, alpha: float = 1) -> Any:
+def _without_alpha(operator: Any, a: Tensor, b: Any, alpha: float = 1) -> Any:
     return NotImplemented if alpha == 1 else operator(a, b * alpha)
 
 

@@ -28,6 +28,8 @@ def along_rows(operator: Any, x: Tensor, dims: Any = None, keepdim: bool = False
     if not x.dim() or kwargs.get("dtype") not in (None, x.dtype):
         return NotImplemented
     name, reduced = operator.overloadpacket.__name__, axes_of(x, dims)
+    if name == "any" and isinstance(dims, Sequence) and not dims:
+        return NotImplemented  # Unlike the others, it reduces no axis if it is given none.
     kept = [dim for dim in range(x.dim()) if dim not in reduced]
     shape = [x.shape[dim] if dim in kept else 1 for dim in (range(x.dim()) if keepdim else kept)]
     rows = x if kept + reduced == sorted(kept + reduced) else x.permute(kept + reduced)

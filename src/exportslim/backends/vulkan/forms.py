@@ -1,6 +1,5 @@
 """The operators that Vulkan lacks, in those that it has. Each one that is left ends a GPU submission."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -50,8 +49,9 @@ def _reciprocal(operator: Any, x: Tensor) -> Tensor:
     return aten.div.Tensor(torch.ones([1] * x.dim(), dtype=x.dtype), x)
 
 
-def _logarithm(base: float, operator: Any, x: Tensor) -> Tensor:
-    return torch.log10(x) * math.log(10, base)
+def _logarithm(operator: Any, x: Tensor) -> Tensor:
+    """``log2`` has no such form, since programs count on its being exact at the powers of two."""
+    return torch.log10(x) * math.log(10)
 
 
 def _variance(
@@ -174,8 +174,7 @@ _FORMS: dict[str, Sequence[Form]] = {
     "clamp": [_clamp],
     "ne": [_not_equal],
     "reciprocal": [_reciprocal],
-    "log": [functools.partial(_logarithm, math.e)],
-    "log2": [functools.partial(_logarithm, 2)],
+    "log": [_logarithm],
     "var": [_variance],
     "addmm": [_addmm],
     "native_layer_norm": [_layer_norm],

@@ -53,7 +53,8 @@ def _selected(
     every = aten.arange.start_step(0, extent, 1, dtype=index.dtype)
     is_written = every.reshape(extent, 1) == from_the_start(index, extent)
     if not sizes.is_one(count):
-        rows = aten.index.Tensor(rows, [*[None] * axis, is_written.float().argmax(-1)])
+        ranks = aten.arange.start_step(1, count + 1, 1, dtype=torch.float32)  # A row's last write counts.
+        rows = aten.index.Tensor(rows, [*[None] * axis, (is_written.float() * ranks).argmax(-1)])
         is_written = is_written.any(-1, True)
     # Not every release's shader broadcasts.
     is_written = is_written.reshape([extent] + [1] * (x.dim() - axis - 1)).expand(x.shape)

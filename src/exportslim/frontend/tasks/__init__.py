@@ -68,12 +68,24 @@ def task_for(checkpoint: Checkpoint, request: Request) -> Task:
             f"{checkpoint.name} was saved as {saved_as}, which is for no task that export knows. Pass --task "
             f"with one of {names}; or export it with torch.export, for exportslim optimize."
         )
+    classes = _names_in(_CLASSES[head].get(checkpoint.config.model_type, ()))
+    is_other = classes and set(classes).isdisjoint(checkpoint.class_names) and head != _head_of(checkpoint)
+    if checkpoint.loaded is not None and is_other:
+        raise InputError(
+            f"A {checkpoint.class_names[0]} has no head for {head.name}. Load the model by {head.auto_class}."
+        )
     return head.task(head, checkpoint, request)
 
 
 def _head_of(checkpoint: Checkpoint) -> Head | None:
-    if has_pooling(checkpoint.files):
-        return _EMBEDDING
+    """A checkpoint that pools is for embeddings, unless it has been loaded with another head."""
+    by_class = _head_by_class(checkpoint)
+    if by_class and checkpoint.loaded is not None:
+        return by_class
+    return _EMBEDDING if has_pooling(checkpoint.files) else by_class
+
+
+def _head_by_class(checkpoint: Checkpoint) -> Head | None:
     config, saved_as = checkpoint.config, set(checkpoint.class_names)
     own_code = getattr(config, "auto_map", None) or {}
     for head, classes in _CLASSES.items():

@@ -67,6 +67,7 @@ class SentenceEmbedding(TextEncoding):
 
     def __init__(self, head: Head, checkpoint: Checkpoint, request: Request):
         super().__init__(head, checkpoint, request)
+        checkpoint.files.path("modules.json", must_know=True)
         files, modules = checkpoint.files, _modules_of(checkpoint.files)
         self._modes, self._after = ["mean"], torch.nn.Sequential(*[] if modules else [Normalize()])
         for kind, folder in modules:
@@ -90,9 +91,10 @@ class SentenceEmbedding(TextEncoding):
 
     def save(self, folder: Path) -> None:
         super().save(folder)
-        # It has the prompts that some models expect before a query or a document.
-        if prompts := self.checkpoint.files.path("config_sentence_transformers.json"):
-            (folder / "config_sentence_transformers.json").write_bytes(prompts.read_bytes())
+        # They have the prompts that a query or a document needs, and the length at which a text is cut.
+        for name in ("config_sentence_transformers.json", "sentence_bert_config.json"):
+            if settings := self.checkpoint.files.path(name):
+                (folder / name).write_bytes(settings.read_bytes())
 
 
 def has_pooling(files: Files) -> bool:

@@ -188,7 +188,7 @@ class SpeechToText(EncoderDecoder):
         return getattr(self.preprocessor, "feature_extractor", self.preprocessor)
 
     def _medium(self) -> Medium:
-        return sound_at(self._extractor.sampling_rate)
+        return sound_at(self._extractor.sampling_rate, _SECONDS)
 
     def _read_preprocessor(self) -> Any:
         has_tokenizer = super()._read_preprocessor() is not None

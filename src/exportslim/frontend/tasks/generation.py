@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
-from exportslim.errors import ExportWarning, InputError, LoweringError, summary_of
+from exportslim.errors import ExportWarning, InputError, LoweringError, VerificationError, summary_of
 from exportslim.frontend.cache import CacheBuffers, static_cache
 from exportslim.frontend.checkpoint import Checkpoint
 from exportslim.frontend.comparison import Pair, Runner
@@ -18,6 +19,7 @@ from exportslim.frontend.request import Request
 from exportslim.frontend.samples import DOCUMENTS, Medium, spread
 from exportslim.frontend.tasks.task import Head, Task, positions_of, token_metadata
 from exportslim.frontend.tasks.writing import cache_keyword, written_by
+from exportslim.frontend.tokenizer import adapt_to_runner, fault_in_runner
 from exportslim.frontend.tracing import trace, tracing, with_last_row
 from exportslim.quantization.divergence import kl_divergence
 from exportslim.report.export_facts import LanguageQuality
@@ -27,6 +29,7 @@ _CONTEXT, _CHUNK = 2048, 128
 _TEXTS, _HELD_OUT_TEXTS, _TOKENS_A_TEXT = 12, 2, 128
 _MOST_CALLS = 512  # of calibration, which bounds its time when a call takes one token
 _STEPS = 4
+_CHUNKED_SLACK = 4  # Sums in another order round some activations to the next level.
 
 
 class Decoder(torch.nn.Module):
@@ -68,6 +71,12 @@ class TextGeneration(Task):
         self.chunk = min(request.chunk or _CHUNK, self.context)
         self._own_texts = self._windows_of_samples()
         self._held_out: list[Tensor] = []
+        if self.preprocessor is not None and (fault := fault_in_runner(self.preprocessor)):
+            message = (
+                f"ExecuTorch's text runner cannot use this tokenizer: {fault}. "
+                "Tokenize in your app, and call the file as a Module."
+            )
+            warnings.warn(message, ExportWarning, stacklevel=2)
 
     def load(self) -> None:
         super().load()
@@ -117,9 +126,15 @@ class TextGeneration(Task):
             self.model, self.context, self.chunk, getattr(self.preprocessor, "eos_token_id", None)
         )
 
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        adapt_to_runner(folder)
+
     def pairs(self, runner: Runner) -> Iterator[Pair]:
-        """Run a long text, and then a short one on the state that the first has left."""
-        texts = [torch.randint(self._config.vocab_size, (n + _STEPS,)) for n in (max(self.chunk, 32) + 9, 2)]
+        """Run a text that outgrows a chunk and a sliding window, and then a short one after it."""
+        window = getattr(self._config, "sliding_window", None) or 0
+        longest = max(self.chunk, 32, window if window < self.context else 0) + 9
+        texts = [torch.randint(self._config.vocab_size, (n + _STEPS,)) for n in (longest, 2)]
         for number, text in enumerate([*texts, *self._own_texts[:1]], 1):
             tokens = text[: self.context]
             want, prompt = self._logits_of(tokens), max(len(tokens) - _STEPS, 1)
@@ -144,6 +159,8 @@ class TextGeneration(Task):
             rows.append(torch.stack([self._logits_of(text[:-1]), got]))
             following.append(text[1:])
         (want, got), targets = torch.cat(rows, 1), torch.cat(following)
+        if self.request.verify and self.chunk > 1:
+            self._check_prompts(runner, self._held_out[0][:-1], want, got)
         return LanguageQuality(
             tokens=len(targets),
             is_text_the_users=bool(self._own_texts),
@@ -152,6 +169,18 @@ class TextGeneration(Task):
             float_perplexity=float(F.cross_entropy(want, targets).exp()),
             top1_agreement=float((want.argmax(-1) == got.argmax(-1)).float().mean()),
         )
+
+    def _check_prompts(self, runner: Runner, text: Tensor, want: Tensor, stepwise: Tensor) -> None:
+        """Check that a text given in chunks is about as near to transformers as one given token by token."""
+        calls = [call for size in (self.chunk, min(self.chunk, 11)) for call in self._chunks(text, size)]
+        got = torch.cat([runner.run("forward", call).outputs[0].reshape(1, -1).clone() for call in calls])
+        ends = [int(positions[-1]) for _, positions in calls]
+        usual = max(kl_divergence(want, stepwise), kl_divergence(want[ends], stepwise[ends]))
+        if not (found := kl_divergence(want[ends], got)) <= _CHUNKED_SLACK * usual + 1e-5:
+            raise VerificationError(
+                f"The file has a KL divergence of {found:.2g} on a prompt in chunks, and of {usual:.2g} "
+                "token by token. Nothing was written. Please report it, and pass --chunk 1 meanwhile."
+            )
 
     def _logits_of(self, tokens: Tensor) -> Tensor:
         return self.model(input_ids=tokens[None], use_cache=False, return_dict=True).logits[0]

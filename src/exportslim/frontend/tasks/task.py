@@ -14,6 +14,7 @@ from exportslim.frontend.checkpoint import Checkpoint
 from exportslim.frontend.comparison import Pair, Runner
 from exportslim.frontend.request import Request
 from exportslim.frontend.samples import Medium, read_samples
+from exportslim.frontend.tokenizer import is_made_up
 from exportslim.verification.execution import Programs
 
 TOKENIZER_FILES = (
@@ -108,7 +109,18 @@ class Task(ABC):
     def _medium(self) -> Medium: ...
 
     def _read_preprocessor(self) -> Any:
-        return self._read("tokenizer", transformers.AutoTokenizer, TOKENIZER_FILES)
+        if self.checkpoint.has_own_vocabulary():
+            raise InputError(
+                f"The model's vocabulary is not that of {self.checkpoint.name}. "
+                "Pass its tokenizer as preprocessor=."
+            )
+        tokenizer = self._read("tokenizer", transformers.AutoTokenizer, TOKENIZER_FILES)
+        if tokenizer is not None and is_made_up(tokenizer):
+            raise InputError(
+                f"{self.checkpoint.name} has the settings of a tokenizer but not its vocabulary, such as "
+                "tokenizer.json. Download or save all of the checkpoint."
+            )
+        return tokenizer
 
     def _read(self, part: str, auto_class: Any, names: tuple[str, ...]) -> Any:
         """Return None if there are no such files, for which transformers may make up an empty tokenizer."""

@@ -1,6 +1,8 @@
 """Image classification, detection, segmentation and depth: ``forward(pixel_values)`` at one size."""
 
-from collections.abc import Iterator
+import copy
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from exportslim.errors import InputError
+from exportslim.errors import ExportWarning, InputError
 from exportslim.extras import require_extra
 from exportslim.frontend.checkpoint import Checkpoint
 from exportslim.frontend.comparison import Pair, Runner
@@ -48,9 +50,25 @@ class Vision(Task):
 
             with reading(checkpoint.name, "preprocessor"):
                 channels, *size = self._pixels(Image.new("RGB", (_SIDE, _SIDE))).shape[1:]
+                if request.image_size and list(request.image_size) != size:
+                    self._resize_preprocessor(size, request.image_size)
         if not (size := request.image_size or size):
             raise InputError(f"{checkpoint.name} does not say what size its images have. Pass --image-size.")
         self._shape = (1, channels, *((size, size) if isinstance(size, int) else size))
+
+    def _resize_preprocessor(self, old: Sequence[int], new: Sequence[int]) -> None:
+        """Scale the preprocessor's sizes, so that an app that follows it makes images for the file."""
+        from PIL import Image
+
+        down, across = new[0] / old[0], new[1] / old[1]
+        self.preprocessor = copy.deepcopy(self.preprocessor)
+        for name in ("size", "crop_size"):
+            for key, length in dict(sizes := getattr(self.preprocessor, name, None) or {}).items():
+                factor = down if "height" in key else across if "width" in key else max(down, across)
+                sizes[key] = round(length * factor)
+        if (made := list(self._pixels(Image.new("RGB", (_SIDE, _SIDE))).shape[2:])) != list(new):
+            message = f"The preprocessor makes images of {made}. Resize them to {list(new)} in your app."
+            warnings.warn(message, ExportWarning, stacklevel=2)
 
     def trace(self) -> Programs:
         return {"forward": trace(ImageModel(self.model, self.head.outputs), (torch.randn(self._shape),))}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from exportslim.frontend.tokenizer import as_a_question, with_its_start
 from exportslim.quantization.fast_products import fast_products
 
 # They steer the texts apart, so that calibration meets prose, code, numbers and more than one language.
@@ -54,17 +55,10 @@ def cache_keyword(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
-def as_a_question(tokenizer: Any, text: str) -> str:
-    return tokenizer.apply_chat_template(
-        [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
-    )
-
-
 def _prompt(tokenizer: Any, row: int) -> list[int]:
     """A chat model gets a question for every third text."""
-    if tokenizer.chat_template and row % 3 == 2:
-        question = as_a_question(tokenizer, _QUESTIONS[row // 3 % len(_QUESTIONS)])
-        return tokenizer(question, add_special_tokens=False).input_ids
+    if row % 3 == 2 and (question := as_a_question(tokenizer, _QUESTIONS[row // 3 % len(_QUESTIONS)])):
+        return tokenizer(with_its_start(tokenizer, question), add_special_tokens=False).input_ids
     return tokenizer(_OPENINGS[(row - row // 3) % len(_OPENINGS)]).input_ids
 
 

@@ -11,6 +11,7 @@ from exportslim.graph.control_flow import nodes_at_any_depth
 from exportslim.graph.journal import label_of, module_of, source_line_of
 from exportslim.graph.nodes import attribute_of, bytes_of, operator_of, source_of
 from exportslim.lowering.executorch.operators import executorch_call_delegate
+from exportslim.lowering.executorch.patches.routed_calls import backend_of
 from exportslim.lowering.executorch.patches.while_loops import exit_unless
 from exportslim.ops.work import Kind, work_of
 from exportslim.report.lowering_facts import Undelegated
@@ -19,6 +20,10 @@ from exportslim.report.lowering_facts import Undelegated
 def delegates_of(programs: Mapping[str, ExportedProgram]) -> list[Any]:
     calls = [node for _, node in _nodes(programs) if node.target is executorch_call_delegate]
     return [attribute_of(source_of(call)) for call in calls]
+
+
+def backends_of(delegates: list[Any]) -> tuple[str, ...]:
+    return tuple(sorted(set(map(backend_of, delegates))))
 
 
 def undelegated_in(programs: Mapping[str, ExportedProgram]) -> tuple[Undelegated, ...]:

@@ -47,6 +47,8 @@ class _Router:
         dense = _products_in(self._own)
         if not dense:
             return None
+        if not sizes.is_static(shape_of(self._pick.node)[1]):
+            return "the width of the experts' results is known only at run time"
         if not _saves_time(self._pick, dense):
             return "the experts are too small or too few for routing to save time"
         experts = self._experts()
@@ -141,8 +143,10 @@ def _routes(builder: Builder, pick: Pick) -> Routes:
         return Routes(pick.places, experts, call(aten.add.Scalar, targets, 1), targets, targets)
     ordered = call(aten.topk.default, places, pick.count, 0, False)
     in_order, targets = builder.result(ordered, 0), builder.result(ordered, 1)
-    experts = call(aten.div.Scalar_mode, in_order, pick.rows, rounding_mode="floor")
+    # The kernels refuse a divisor of zero, even in a call that has no tokens.
+    rows = call(aten.clamp.default, call(aten.full.default, [1], pick.rows, dtype=torch.int64), 1)
+    experts = call(aten.div.Tensor_mode, in_order, rows, rounding_mode="floor")
     ones = call(aten.full.default, [pick.count], 1, dtype=torch.int64)
     counts = call(aten.scatter_add.default, builder.constant(torch.zeros_like(every)), 0, experts, ones)
     ends = call(aten.index_select.default, call(aten.cumsum.default, counts, 0), 0, experts)
-    return Routes(pick.places, experts, ends, call(aten.remainder.Scalar, in_order, pick.rows), targets)
+    return Routes(pick.places, experts, ends, call(aten.remainder.Tensor, in_order, rows), targets)

@@ -32,7 +32,7 @@ def diagnose(job: Job) -> None:
             slow += slow_fallbacks(method, program, whole)
     job.facts |= {
         "partitions": len(delegates),
-        "backends": tuple(sorted({each.backend_id for each in delegates})),
+        "backends": facts.backends_of(delegates),
         "undelegated": facts.undelegated_in(job.programs),
         "delegate_bytes": facts.delegate_bytes(delegates),
         "missing_kernels": missing_kernels(job.programs, job.request.kernels),

@@ -53,7 +53,7 @@ class Demand:
         self.reads: dict[Node, Reads] = collections.defaultdict(Reads)
         self.producers: dict[Node, Step] = {}
         self.reasons: dict[Node, str] = {}  # why a tensor that is partly read is computed whole
-        sites = [part for site in context.sites(opens_per_token=True) for part in _parts(site)]
+        sites = [part for site in context.sites(opens_per_token=True) for part in _parts(context, site)]
         for site, _ in sites:
             if site.is_carry:  # it also reads from sites that come after it
                 self._read_whole(site)
@@ -144,13 +144,16 @@ class Demand:
                 yield from (label for label in port.own_labels if label not in kernel)
 
 
-def _parts(site: Site) -> list[tuple[Site, Box | None]]:
+def _parts(context: Context, site: Site) -> list[tuple[Site, Box | None]]:
     """Return a slice with its box, each part of a split as a slice, and any other site as it is."""
     if site.obstacle or site.boundary or name_of(site.node) not in SLICES | SPLITS:
         return [(site, None)]
     boxes = [found[1] for port in site.outputs if (found := slice_of(port.node))]
     if len(boxes) < len(site.outputs) or not boxes:
         return [(site, None)]
+    symbols = context.editor.symbols(site.node.graph)
+    if not all(symbols.knows(span.start) for box in boxes for span in box):
+        return [(site, None)]  # A start that data decides may not be known yet where its tensor is computed.
     return [
         (Site(port.node, site.inputs[:1], [port]), box) for port, box in zip(site.outputs, boxes, strict=True)
     ]

@@ -25,7 +25,14 @@ from exportslim.lowering.executorch.patches.assembler import Assembler
 BACKEND_ID = "exportslim.routed"
 
 _LOOP = ("full.out", "index_put_", "index_select.out", "narrow_copy.out", "select_copy.int_out")
-_ROUTES = ("cumsum.out", "div.Scalar_mode_out", "remainder.Scalar_out", "scatter_add.out", "topk.values")
+_ROUTES = (
+    "clamp.out",
+    "cumsum.out",
+    "div.out_mode",
+    "remainder.Tensor_out",
+    "scatter_add.out",
+    "topk.values",
+)
 KERNELS = tuple(f"aten::{name}" for name in (*_LOOP, *_ROUTES))
 
 
@@ -57,6 +64,13 @@ class RoutedCall(NamedTuple):
 
     def to_bytes(self) -> bytes:
         return marshal.dumps(tuple(self))
+
+
+def backend_of(delegate: Any) -> str:
+    """Return the backend that the runtime needs for a lowered module, which may stand for a routed call."""
+    if delegate.backend_id != BACKEND_ID:
+        return delegate.backend_id
+    return RoutedCall(*marshal.loads(delegate.processed_bytes)).backend_id
 
 
 def expand_routed_calls(emitted: Emitted) -> bool:
