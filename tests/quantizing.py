@@ -1,7 +1,6 @@
 """Quantize and dequantize, written short."""
 
 import torch
-import torch.ao.quantization.fx._decomposed  # defines the operators
 
 _OPS, _INT8 = torch.ops.quantized_decomposed, (-128, 127, torch.int8)
 Q, DQ = "quantized_decomposed::quantize_per_tensor", "quantized_decomposed::dequantize_per_tensor"

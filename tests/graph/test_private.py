@@ -35,6 +35,11 @@ def test_every_function_has_a_test_here():
     assert [name for name in functions if not any(t.startswith(f"test_{name}_") for t in globals())] == []
 
 
+def test_base_of_a_view_is_the_tensor_that_it_was_taken_of():
+    whole = randn(4)
+    assert private.base_of(whole[1:][1:]) is whole and private.base_of(whole) is whole
+
+
 def test_aten_operator_is_one_overload():
     assert private.aten_operator(aten.add.Tensor) is aten.add.Tensor
     assert [private.aten_operator(other) for other in (aten.add, torch.add, "add")] == [None] * 3

@@ -9,6 +9,7 @@ import torch
 from torch.export import Dim
 
 import exportslim
+from benchmarks.cases.mixtures import Mixture, gathered_by_bmm
 from exportslim.runtime import LoadedMethod
 from tests.kit import Model, export, randn
 from tests.lowering.running import assert_runs_like, loaded_twice
@@ -51,6 +52,13 @@ def resize_carries():
 
     method = LoadedMethod(lowered(export(double, ONE, dynamic=[{0: Dim("n", max=8)}])))
     return method(ONE)[0].tolist() == [4] * 4
+
+
+def expand_routed_calls():
+    model = Mixture(gathered_by_bmm, experts=6, hidden=256)
+    result = exportslim.lower(export(model, x := randn(1, 128)))
+    assert_runs_like(model, result.buffer, [(x,)])
+    return True
 
 
 def make_room_for_views():
@@ -97,6 +105,7 @@ def require_shared_arenas():
 CHECKS = [
     close_loops,
     resize_carries,
+    expand_routed_calls,
     make_room_for_views,
     repair_named_state,
     start_state,
