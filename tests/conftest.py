@@ -2,7 +2,7 @@ import gc
 
 import pytest
 import torch
-import torch.ao.quantization.fx._decomposed  # defines the quantized operators
+import torch.ao.quantization.fx._decomposed  # noqa: F401 (defines the quantized operators)
 
 import benchmarks  # noqa: F401 (switches ONNX Runtime's telemetry off, before any test imports it)
 

@@ -25,6 +25,7 @@ _REFUSALS = {
     "whose example is transposed in memory": "a write to a transposed input",
     "no float output": "no float output to quantize for",
     "returns NaN": "an output of NaN, which quantize refuses",
+    "would change no layer": "a scheme that would change no layer",
 }
 
 
@@ -80,7 +81,7 @@ def _warm_up():
 def _unless_refused(check, *arguments):
     try:
         return check(*arguments)
-    except exportslim.InputError as refusal:
+    except (exportslim.InputError, exportslim.QuantizationError) as refusal:
         if "tracing left a fake one" in str(refusal):  # PT2E does that, for a number in a body.
             raise Refused from refusal
         if not (

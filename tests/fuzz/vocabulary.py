@@ -4,7 +4,7 @@ import enum
 import math
 
 import torch
-import torch.ao.quantization.fx._decomposed  # defines the quantized operators
+import torch.ao.quantization.fx._decomposed  # noqa: F401 (defines the quantized operators)
 from torch import nn
 
 Q = torch.ops.quantized_decomposed
