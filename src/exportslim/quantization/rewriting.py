@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # noqa: F401, PLC2701 (defines the quantized operators)
+import torch.ao.quantization.fx._decomposed  # noqa: F401 (defines the quantized operators)
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
