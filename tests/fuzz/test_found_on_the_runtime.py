@@ -22,3 +22,26 @@ def test_an_input_that_lies_transposed_keeps_the_copy_that_puts_it_in_order(body
     inputs = randn(3, 5, 2, 5).mT, randn(2, 4)
     (result,) = LoadedMethod(exportslim.lower(export(body, *inputs)).buffer)(*inputs)
     torch.testing.assert_close(result, body(*inputs))
+
+
+@needs_executorch
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("target", ["portable", "xnnpack"])
+def test_conversions_of_16_bit_floats_run_where_their_kernels_would_abort(dtype, target):
+    ops, int8 = torch.ops.quantized_decomposed, (-128, 127, torch.int8)
+
+    def body(x):
+        by_tensor = ops.choose_qparams.tensor(x, -128, 127, 1e-5, torch.int8)
+        by_token = ops.choose_qparams_per_token_asymmetric(x, torch.int8)
+        codes = (
+            ops.quantize_per_tensor.tensor(x, *by_tensor, *int8),
+            ops.quantize_per_token(x, *by_token, *int8),
+        )
+        return (
+            ops.dequantize_per_tensor.tensor(codes[0], *by_tensor, *int8, out_dtype=dtype),
+            ops.dequantize_per_token(codes[1], *by_token, *int8, dtype),
+        )
+
+    lowered = exportslim.lower(export(body, x := randn(2, 8).to(dtype)), target)
+    assert not lowered.report.lowering.missing_kernels
+    torch.testing.assert_close(LoadedMethod(lowered.buffer)(x), [x, x], atol=0.03, rtol=0)

@@ -26,6 +26,7 @@ Given: TypeAlias = dict[str, Any]  # These are a call's arguments by name, with 
 _HALVES = (torch.float16, torch.bfloat16)
 _REDUCTIONS = "sum mean prod cumsum var var_mean amax amin max min argmax argmin any"
 _NORMS = "native_layer_norm native_group_norm _native_batch_norm_legit _native_batch_norm_legit_no_training"
+_UNITS = ("tensor", "channel", "token")
 _IN_DOUBLE = "rounds large integers to double"
 
 _LIMITS: dict[str, list["Limit"]] = defaultdict(list)
@@ -83,6 +84,14 @@ def _mask_is_larger(given: Given) -> bool:
 
 def _is_half(given: Given) -> bool:
     return _tensors(given)[0].dtype in _HALVES and given.get("dtype") in (None, *_HALVES)
+
+
+def _is_half_input(given: Given) -> bool:
+    return given["input"].dtype in _HALVES
+
+
+def _quantized(names: str) -> str:
+    return " ".join(f"quantized_decomposed::{name}" for name in names.split())
 
 
 def _compares_with_a_finer_number(given: Given) -> bool:
@@ -209,6 +218,16 @@ HALF_SUM = Limit(
     "cumsum var var_mean avg_pool2d convolution", "accumulates in half precision", _is_half, (1, 6)
 )
 HALF_NUMBER = Limit("add sub mul div", "rounds a number to half precision first", _loses_a_number)
+HALF_RANGE = Limit(
+    _quantized("choose_qparams choose_qparams_per_token_asymmetric"),
+    "aborts on half precision",
+    _is_half_input,
+)
+BFLOAT_CONVERSION = Limit(
+    _quantized(" ".join(f"{way}quantize_per_{unit}" for way in ("", "de") for unit in _UNITS)),
+    "aborts on bfloat16",
+    lambda x: torch.bfloat16 in (x["input"].dtype, x.get("out_dtype"), x.get("output_dtype")),
+)
 DOUBLE_SOFTMAX = Limit("_log_softmax", "takes no double", lambda x: x["self"].dtype is torch.float64, (1, 6))
 PROMOTION = Limit(
     "eq ne lt le gt ge maximum minimum fmod remainder", "promotes its operands otherwise", _narrows_an_operand

@@ -79,6 +79,13 @@ def _in_single_precision(operator: Any, given: Given) -> Any:
     return _like(operator(**wide), operator(**given))
 
 
+@repairs(limits.HALF_RANGE, limits.BFLOAT_CONVERSION)
+def _converted_in_single_precision(operator: Any, given: Given) -> Any:
+    wide = {name: torch.float32 for name in ("out_dtype", "output_dtype") if name in given}
+    source = given["input"].float() if given["input"].is_floating_point() else given["input"]
+    return _like(operator(**given | wide | {"input": source}), operator(**given))
+
+
 @repairs(limits.DOUBLE_SOFTMAX)
 def _log_softmax(operator: Any, given: Given) -> Tensor:
     shifted = given["self"] - given["self"].amax(given["dim"], keepdim=True)
