@@ -58,7 +58,7 @@ def _run(suite: str, names: list[str], settings: Settings, screen: Screen) -> bo
             try:
                 results[name] = _measure(suite, name, settings, screen)
             except ExportslimError as error:  # ours, so it belongs in the table
-                screen.error(error)
+                screen.error(str(error), error)
                 results[name], sound = failures({"exportslim": " ".join(str(error).split())}), False
     finally:
         for table in SUITES[suite].tables(results):

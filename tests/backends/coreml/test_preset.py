@@ -23,6 +23,11 @@ def test_calls_that_it_refuses_or_fails_on_get_other_forms():
     assert not undelegated(lowered) and max(map(highest_rank, delegate.original_module.graph.nodes)) <= 5
 
 
+def test_a_norm_gets_the_epsilon_that_pytorch_defaults_to():
+    lowered = lowered_and_verified(export(nn.RMSNorm(8), randn(2, 8) / 1000), "coreml")
+    assert len(delegates(lowered)) == 1 and not undelegated(lowered)
+
+
 def test_it_holds_only_the_state_that_it_holds_rightly():
     def body(m, x):
         return m.zeros.add_(x) * m.ones.add_(x) + m.steps.add_(1)

@@ -30,9 +30,17 @@ def _put_on_the_first_axis(
     return operator(x.movedim(axis, 0), [index], rows.movedim(axis, 0), accumulate).movedim(0, axis)
 
 
+def _with_epsilon(
+    operator: Any, x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Any:
+    default = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    return operator(x, shape, weight, default) if eps is None else NotImplemented
+
+
 _FORMS: dict[str, Sequence[Form]] = {
     "add": [_without_alpha],
     "sub": [_without_alpha],
+    "rms_norm": [_with_epsilon],
     "index_put": [_put_on_the_first_axis],
     **{name: [reductions.along_rows] for name in ("argmax", "argmin", "mean", "sum", "amax", "amin")},
 }

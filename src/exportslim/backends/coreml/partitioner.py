@@ -46,6 +46,8 @@ def takes(node: Node) -> bool:
         return False
     if name in ("argmax", "argmin") and args["dim"] is None:
         return False
+    if name == "rms_norm" and args["eps"] is None:  # It fails, or takes another default than PyTorch.
+        return False
     if name == "index_put" and None in args["indices"]:  # It reads each index as the start of a slice.
         counts = (sizes.product(shape_of(index)) for index in args["indices"] if index is not None)
         return all(map(sizes.is_one, counts)) and not args["accumulate"] and highest_rank(node) <= MAX_RANK
