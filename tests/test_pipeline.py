@@ -179,7 +179,7 @@ def test_a_pass_can_be_switched_off_and_a_target_can_forbid_a_node():
     ("call", "advice"),
     [
         (lambda program: optimize(program.module()), r"torch\.export\.export"),
-        (lambda program: optimize(program, "xnnpak"), "one of: generic, portable, xnnpack"),
+        (lambda program: optimize(program, "xnnpak"), "one of: generic, .*xnnpack"),
         (lambda program: optimize(program, disable=["slice"]), "no pass 'slice'. The passes are: dead_code"),
     ],
 )

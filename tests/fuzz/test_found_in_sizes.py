@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.export import Dim
 
+import exportslim
 from tests.kit import checked, every_dialect, export, optimized, randn
 
 N, K = Dim("n", min=4, max=9), Dim("k", min=4, max=9)
@@ -36,3 +37,18 @@ def test_a_permute_that_moves_to_the_end_leaves_its_size_dynamic():
     program = export(body, randn(6, 6), randn(6, 3), dynamic=[{0: N}, {0: N}])
     slim, others = checked(program).after.run_decompositions(), (randn(5, 6), randn(5, 3))
     torch.testing.assert_close(slim.module()(*others), body(*others))
+
+
+@every_dialect
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: x.sin()[x.shape[1] % 2 :],
+        lambda x: x.sin()[(x.shape[1] - 7) % 4 % 3 :],
+    ],
+    ids=["remainder", "nested remainders"],
+)
+def test_a_returned_slice_that_is_whole_in_the_example_stays(body, dialect):
+    program, x = export(body, randn(6, 6), dialect=dialect, dynamic=[{1: N}]), randn(6, 5)
+    slim = exportslim.optimize(program).program
+    torch.testing.assert_close(slim.module(check_guards=False)(x), body(x))

@@ -4,6 +4,7 @@ import importlib.metadata
 
 import pytest
 import torch
+from torch.export import Dim
 
 import exportslim
 from exportslim.runtime import LoadedMethod
@@ -45,3 +46,16 @@ def test_conversions_of_16_bit_floats_run_where_their_kernels_would_abort(dtype,
     lowered = exportslim.lower(export(body, x := randn(2, 8).to(dtype)), target)
     assert not lowered.report.lowering.missing_kernels
     torch.testing.assert_close(LoadedMethod(lowered.buffer)(x), [x, x], atol=0.03, rtol=0)
+
+
+@needs_executorch
+def test_arithmetic_on_the_result_of_rewritten_arithmetic_is_rewritten_too():
+    def body(x):
+        n = x.shape[0]
+        return x * abs(3 % (1 - n)) ** 0.5 + (-n % 7) % (3 % (-3 - n))
+
+    method = LoadedMethod(
+        exportslim.lower(export(body, randn(6), dynamic=[{0: Dim("n", min=3, max=9)}])).buffer
+    )
+    for x in map(randn, range(3, 10)):
+        torch.testing.assert_close(method(x)[0], body(x))

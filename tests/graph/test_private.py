@@ -40,6 +40,26 @@ def test_base_of_a_view_is_the_tensor_that_it_was_taken_of():
     assert private.base_of(whole[1:][1:]) is whole and private.base_of(whole) is whole
 
 
+def guarded_as_even():
+    mode = value_of(
+        x := placeholders(export(torch.sin, randn(6), dynamic=[{0: Dim("n")}]).graph)[0]
+    ).fake_mode
+    assert (size := value_of(x).shape[0]) % 2 == 0
+    return mode, size
+
+
+def test_equalities_guarded_has_a_question_that_the_example_answered():
+    mode, size = guarded_as_even()
+    assert private.equalities_guarded(mode) == [private.expression_of(size % 2 == 0)]
+
+
+def test_forget_guards_takes_a_proof_back():
+    mode, size = guarded_as_even()
+    assert statically_known_true(size // 2 * 2 == size)
+    private.forget_guards(mode, private.equalities_guarded(mode))
+    assert not statically_known_true(size % 2 == 0) and not statically_known_true(size // 2 * 2 == size)
+
+
 def test_aten_operator_is_one_overload():
     assert private.aten_operator(aten.add.Tensor) is aten.add.Tensor
     assert [private.aten_operator(other) for other in (aten.add, torch.add, "add")] == [None] * 3

@@ -105,7 +105,7 @@ def test_a_backend_that_this_machine_lacks_is_checked_in_pytorch():
         pytest.skip("this runtime has Vulkan")
     linear = nn.Linear(4, 4)
     program = export(lambda m, x: m.linear(x).relu(), linear=linear)
-    lowered = exportslim.lower(program, partitioner=VulkanPartitioner())
+    lowered = exportslim.lower(program, "generic", partitioner=VulkanPartitioner())
     checked = exportslim.verify(program, lowered)
     assert "run in PyTorch" in str(checked) and "has no VulkanBackend" in checked.unchecked[0]
     with pytest.raises(VerificationError, match="first operator that differs is tanh"):

@@ -15,6 +15,7 @@ from exportslim.graph import private, sizes
 from exportslim.graph.control_flow import Flow, Role, flow_of, flows_in
 from exportslim.graph.copying import copy_module
 from exportslim.graph.dialect import copies_name_dim_order, dialect_of
+from exportslim.graph.guards import forget_that_slices_are_whole
 from exportslim.graph.journal import Journal
 from exportslim.graph.nodes import (
     Use,
@@ -68,6 +69,7 @@ class Editor:
         self.fake_mode = private.fake_mode_of(
             [value for node in reversed(self.module.graph.nodes) for value in tensors_of(node)]
         )
+        forget_that_slices_are_whole(self.nodes(), self.fake_mode)
         self._merge_getitems()
         self._source_calls = SourceCalls(self.nodes())
 

@@ -5,7 +5,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import sympy
@@ -178,6 +178,29 @@ def example_of(size: torch.SymInt, guess: int | None = None) -> int | None:
     if guess is not None and not value.is_number:
         return max(int(value.xreplace(dict.fromkeys(value.free_symbols, sympy.Integer(guess)))), guess)
     return int(value) if value.is_number else None
+
+
+def equalities_guarded(mode: FakeTensorMode | None) -> list[sympy.Eq]:
+    """Return the equalities between sizes that torch has taken from the example while it traced."""
+    guards = mode.shape_env.guards if mode and mode.shape_env else ()
+    return [guard.expr for guard in guards if isinstance(guard.expr, sympy.Eq)]
+
+
+def forget_guards(mode: FakeTensorMode, doubted: Collection[sympy.Expr]) -> None:
+    """Keep torch from proving anything by these guards."""
+    environment: Any = mode.shape_env
+    environment.guards[:] = [guard for guard in environment.guards if guard.expr not in doubted]
+    environment.divisible = {x for x in environment.divisible if not any(each.has(x) for each in doubted)}
+    environment._update_version_counter()
+    environment._maybe_evaluate_static.cache_clear()
+    environment.fake_tensor_cache.clear()
+    asserted = [each.expr for listed in environment.deferred_runtime_asserts.values() for each in listed]
+    kept = [*(guard.expr for guard in environment.guards), *asserted]
+    environment.axioms = {
+        claim: truth
+        for each in kept
+        for claim, truth in environment.get_implications(environment.simplify(each))
+    }
 
 
 def copy_input_guards(source: ExportedProgram, copy: ExportedProgram) -> None:

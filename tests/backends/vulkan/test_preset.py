@@ -25,6 +25,14 @@ def test_a_decoder_step_is_one_call_and_its_cache_stays_with_the_runtime():
     assert lowered.report.lowering.kernels == ("aten::index_put_",)
 
 
+def test_attention_may_be_reshaped_as_it_is():
+    def body(q, k):
+        return F.scaled_dot_product_attention(q, k, k).reshape(1, -1).sin()
+
+    program = export(body, randn(1, 3, 2, 4), randn(1, 3, 8, 4))
+    assert lowered_and_verified(program, "vulkan").report.lowering.partitions == 1
+
+
 def test_a_users_partitioner_gets_the_rewrites_and_leaves_state_and_formats_to_the_runtime():
     def body(m, x):
         return m.fc(m.total.add_(x.mean((2, 3)))) + 1

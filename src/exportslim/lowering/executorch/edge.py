@@ -11,8 +11,10 @@ from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from exportslim.graph import strides
+from exportslim.graph.builder import Builder
 from exportslim.graph.editor import Editor
-from exportslim.graph.nodes import name_of, operator_of, tensors_of
+from exportslim.graph.nodes import name_of, operator_of, substitute, tensors_of, value_of
 from exportslim.graph.private import fake_mode_of, is_higher_order
 from exportslim.lowering.executorch import private
 from exportslim.lowering.private import forget_unbound_symbols
@@ -27,7 +29,7 @@ def in_edge_dialect(
     """Convert a program, without ExecuTorch's two retraces if nothing is left to decompose."""
     forget_unbound_symbols(fake_mode_of([x for node in program.graph.nodes for x in tensors_of(node)]))
     if partitioners or config.preserve_ops or not all(map(_is_final, program.graph.nodes)):
-        return private.decomposed_edge_program(program, config, partitioners)
+        return private.decomposed_edge_program(_with_attention_in_order(program), config, partitioners)
     return private.edge_program(_with_views(program), config)
 
 
@@ -62,6 +64,19 @@ def _is_final(node: Node) -> bool:
     return name_of(node).startswith("sym_") or not (
         private.is_decomposed(operator) or effects.written_by(node)
     )
+
+
+def _with_attention_in_order(program: ExportedProgram) -> ExportedProgram:
+    """Copy each contiguous result of attention. Torch's decomposition permutes it, and a view then fails."""
+    attention = aten.scaled_dot_product_attention.default
+    if not program.graph.find_nodes(op="call_function", target=attention):
+        return program
+    editor = Editor(program)
+    for node in editor.module.graph.find_nodes(op="call_function", target=attention):
+        if strides.is_contiguous(value_of(node)):
+            copy = Builder(editor, node.next, node).clone(node)
+            substitute(node, copy)
+    return editor.finish_program()
 
 
 def _with_views(program: ExportedProgram) -> ExportedProgram:

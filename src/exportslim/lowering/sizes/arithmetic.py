@@ -39,7 +39,10 @@ def legalize_arithmetic(module: GraphModule) -> None:
             _take_as_tensor(node)
     for node in [node for node in nodes_at_any_depth(module) if node.op == "call_function"]:
         if type(value_of(node)) in _TYPES and (result := _rewritten(node)) is not None:
-            substitute(node, result.node if isinstance(result, Proxy) else result)
+            if isinstance(result, Proxy):
+                result = result.node
+                result.meta.setdefault("val", value_of(node))  # A reader's form depends on its type.
+            substitute(node, result)
             node.graph.erase_node(node)
 
 
