@@ -41,11 +41,9 @@ def test_base_of_a_view_is_the_tensor_that_it_was_taken_of():
 
 
 def guarded_as_even():
-    mode = value_of(
-        x := placeholders(export(torch.sin, randn(6), dynamic=[{0: Dim("n")}]).graph)[0]
-    ).fake_mode
-    assert (size := value_of(x).shape[0]) % 2 == 0
-    return mode, size
+    x = value_of(placeholders(export(torch.sin, randn(6), dynamic=[{0: Dim("n")}]).graph)[0])
+    assert x.shape[0] % 2 == 0
+    return x.fake_mode, x.shape[0]
 
 
 def test_equalities_guarded_has_a_question_that_the_example_answered():
