@@ -8,7 +8,7 @@ from torch.export import Dim
 
 import exportslim
 from exportslim.runtime import LoadedMethod
-from tests.kit import export, needs_executorch, randn
+from tests.kit import Model, export, needs_executorch, randn
 
 
 @needs_executorch
@@ -59,3 +59,15 @@ def test_arithmetic_on_the_result_of_rewritten_arithmetic_is_rewritten_too():
     )
     for x in map(randn, range(3, 10)):
         torch.testing.assert_close(method(x)[0], body(x))
+
+
+@needs_executorch
+def test_a_written_input_is_returned_and_not_a_cache_that_is_updated_in_place():
+    def body(m, x, at):
+        x[-1].mul_(2)
+        return m.cache.index_copy_(0, at, x[None]).sum(0)
+
+    inputs = torch.ones(4), torch.tensor([1])
+    lowered = exportslim.lower(export(Model(body, cache=torch.zeros(8, 4)), *inputs))
+    assert "aten::index_put_" in lowered.report.lowering.kernels
+    assert [x.tolist() for x in LoadedMethod(lowered.buffer)(*inputs)] == [[1, 1, 1, 2]] * 2

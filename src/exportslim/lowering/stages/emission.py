@@ -16,6 +16,7 @@ from exportslim.lowering.kernels import kernels_in
 from exportslim.lowering.legalize.data_dependent import assume_inner_sizes_are_positive
 from exportslim.lowering.sizes.bounds import warnings_of_bounds, warnings_of_memory
 from exportslim.lowering.stages.invariants import reads_back
+from exportslim.lowering.state.write_backs import put_written_inputs_first
 from exportslim.report.lowering_facts import SlowFallback
 from exportslim.report.tally import Tally
 
@@ -54,6 +55,8 @@ def emit(job: Job) -> None:
     request = job.request
     for method, recorded in job.recorded.items() if request.delegate else ():
         link_to_record(job.programs[method], recorded)
+    for program in job.programs.values():
+        put_written_inputs_first(program)
     config = replace(job.config, passes=[*job.config.passes, assume_inner_sizes_are_positive])
     job.emitted, job.is_patched = emission.emit(
         job.programs, request.constant_methods, request.compile_config, config
