@@ -9,6 +9,7 @@ from torch.export import Dim
 import exportslim
 from exportslim.runtime import LoadedMethod
 from tests.kit import Model, export, needs_executorch, randn
+from tests.lowering.running import lower_and_check
 
 
 @needs_executorch
@@ -71,3 +72,19 @@ def test_a_written_input_is_returned_and_not_a_cache_that_is_updated_in_place():
     lowered = exportslim.lower(export(Model(body, cache=torch.zeros(8, 4)), *inputs))
     assert "aten::index_put_" in lowered.report.lowering.kernels
     assert [x.tolist() for x in LoadedMethod(lowered.buffer)(*inputs)] == [[1, 1, 1, 2]] * 2
+
+
+def nested_choice(x):
+    n = x.shape[0]
+    return x + torch.sym_ite(torch.sym_ite(n == 4, n - 7, 5 - n) == -2, n, -n)
+
+
+def branches_of_two_sizes(x):
+    return torch.cond(x.sum() > 0, lambda x: x[1:].sin(), lambda x: torch.cat([x, x]), (x,)).cos()
+
+
+@needs_executorch
+@pytest.mark.parametrize("body", [nested_choice, branches_of_two_sizes])
+def test_a_size_is_bounded_where_torch_finds_no_bound(body):
+    calls = [(sign * torch.rand(n),) for n, sign in [(6, 1), (9, -1), (7, 1), (4, -1)]]
+    lower_and_check(Model(lambda _, x: body(x)), calls, dynamic=[{0: Dim("n", min=4, max=9)}])

@@ -144,6 +144,8 @@ def expression_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.
 
 def interval_of(expression: sympy.Expr, box: Iterable[tuple[sympy.Symbol, Any, Any]]) -> tuple[Any, Any]:
     """Return the ends of an expression's range by torch's interval arithmetic, given those of its symbols."""
+    # Torch has no rule for sympy's choice between truths, which nested conditions make.
+    expression = expression.replace(sympy.ITE, lambda test, yes, no: (test & yes) | (~test & no))
     found = bound_sympy(expression, {symbol: ValueRanges(low, high) for symbol, low, high in box})
     return found.lower, found.upper
 

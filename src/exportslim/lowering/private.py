@@ -37,6 +37,13 @@ def upper_bound(size: torch.SymInt, limit: int, use_examples: bool) -> int | Non
     return int(bound) if bound <= limit else None
 
 
+def limit_size(size: torch.SymInt, bound: int) -> None:
+    """Give an upper bound to a size that is one symbol."""
+    environment: Any = size.node.shape_env
+    if (known := environment.var_to_range.get(size.node.expr)) is not None:
+        environment.var_to_range[size.node.expr] = ValueRanges(min(known.lower, bound), bound)
+
+
 @contextlib.contextmanager
 def sizes_as_when_exported(fake_modes: Iterable[Any]) -> Iterator[None]:
     """Take each dynamic size to be two at least, as export did when it traced the program.

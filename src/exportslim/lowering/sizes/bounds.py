@@ -10,10 +10,12 @@ from collections.abc import Iterator
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 
 from exportslim.graph import sizes
+from exportslim.graph.control_flow import flows_in
 from exportslim.graph.journal import label_of, module_of, source_line_of
-from exportslim.graph.nodes import dtype_of, is_tensor, placeholders, shape_of
+from exportslim.graph.nodes import dtype_of, is_tensor, placeholders, returned, shape_of, value_of
 from exportslim.graph.sizes import Shape, Size
 from exportslim.lowering import private
 from exportslim.report.lowering_facts import describe_call
@@ -33,6 +35,20 @@ def planned_size(size: Size) -> int | None:
     if (bound := upper_bound(size)) is not None:
         return bound
     return private.upper_bound(size, _LARGEST_SIZE, use_examples=True)
+
+
+def bound_results_of_branches(module: GraphModule) -> None:
+    """Bound a size in which two branches differ by the larger. Torch does so only if both are symbols."""
+    for flow in flows_in(module):
+        for body in flow.bodies:
+            bound_results_of_branches(body)
+        if flow.call.target is not torch.ops.higher_order.cond:
+            continue
+        for merged, *own in zip(value_of(flow.call), *(returned(x.graph) for x in flow.bodies), strict=True):
+            for axis, size in enumerate(merged.shape if isinstance(merged, torch.Tensor) else ()):
+                bounds = [planned_size(shape_of(x)[axis]) for x in own]
+                if planned_size(size) is None and None not in bounds:
+                    private.limit_size(size, max(bound or 0 for bound in bounds))
 
 
 def planned_elements(shape: Shape) -> int:

@@ -19,7 +19,7 @@ from exportslim.graph.nodes import is_tensor, operator_of, value_of
 from exportslim.graph.private import edge_overload, tree_leaves
 from exportslim.lowering.sizes import windows
 from exportslim.lowering.sizes.arithmetic import legalize_arithmetic
-from exportslim.lowering.sizes.bounds import planned_size
+from exportslim.lowering.sizes.bounds import bound_results_of_branches, planned_size
 from exportslim.report.lowering_facts import describe_call
 
 
@@ -59,6 +59,7 @@ def emit_arithmetic(config: ExecutorchBackendConfig) -> ExecutorchBackendConfig:
 
 class _PlanSizes(PassBase):
     def call(self, graph_module: GraphModule) -> PassResult:
+        bound_results_of_branches(graph_module)
         graphs = [module.graph for module in graph_module.modules() if isinstance(module, GraphModule)]
         for node in (node for graph in graphs for node in graph.nodes):
             for spec in tree_leaves(node.meta.get("spec", [])):
