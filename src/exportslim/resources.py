@@ -1,8 +1,10 @@
-"""Refusing, at its start, work that cannot fit this machine.
+"""The memory and the disk of this machine, and refusing at its start work that cannot fit them.
 
 Each need is a lower bound, so that nothing is refused that could have finished.
 """
 
+import ctypes
+import platform
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -39,6 +41,12 @@ def require_disk_for(programs: Iterable[ExportedProgram]) -> None:
             f"Lowering needs about {units.size(needed)} for a temporary file, and {folder} has "
             f"{units.size(free)} free. Make room, or set TMPDIR to another folder."
         )
+
+
+def release_freed_memory() -> None:
+    """Return freed pages to the system. Glibc keeps those of tensors up to 32 MB, which add up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def available_memory() -> int | None:

@@ -20,6 +20,7 @@ from exportslim.quantization import Quantized, quantize
 from exportslim.quantization.progress import Progress
 from exportslim.report.export_facts import ExportFacts, LanguageQuality
 from exportslim.report.quantization_facts import QuantizationFacts
+from exportslim.resources import release_freed_memory
 from exportslim.verification import verify
 from exportslim.verification.execution import Execution, Programs
 from exportslim.verification.needs import check_file_will_fit
@@ -37,6 +38,7 @@ def export_checkpoint(
     _check_has_data(task, request)
     progress.say("Reading the weights")
     task.load()
+    release_freed_memory()
     progress.say("Tracing")
     with tracing(type(task.model).__name__):
         traced = task.trace()
@@ -52,6 +54,7 @@ def export_checkpoint(
         if request.verify:
             check_file_will_fit(programs.values(), request.target)
 
+    release_freed_memory()
     progress.say(f"Optimizing and lowering for {request.target.name}")
     lowered = lower(
         programs,

@@ -29,6 +29,7 @@ from exportslim.quantization.half_weights import widening_by_blocks
 from exportslim.quantization.integer_regions import Ranges
 from exportslim.quantization.layers import Layer
 from exportslim.quantization.statistics import LookupStatistics, ProductStatistics
+from exportslim.resources import release_freed_memory
 from exportslim.spooling import LARGE
 from exportslim.verification.calls import Call
 from exportslim.verification.execution import Execution
@@ -65,9 +66,11 @@ class Calibration:
         None means that the error is the KL divergence of the first output.
         """
         self.generator = torch.Generator().manual_seed(0)
-        is_large = sum(layer.weight.numel() for layer in layers) >= LARGE
+        self._is_large = sum(layer.weight.numel() for layer in layers) >= LARGE
         self.products = {
-            layer: ProductStatistics(layer, self.generator, is_large) for layer in layers if layer.products
+            layer: ProductStatistics(layer, self.generator, self._is_large)
+            for layer in layers
+            if layer.products
         }
         self.lookups = {
             layer: LookupStatistics(layer) for layer in layers if any(site.is_lookup for site in layer.sites)
@@ -97,15 +100,18 @@ class Calibration:
         with torch.enable_grad(), self._products():
             outputs = self._execution.run(call.method, call.values, self._watch).outputs
         probes = self._output_probes(call.method, outputs)
-        probes += [(state[name], self._state_probe(name, old, state[name])) for name, old in before.items()]
+        felt = [name for name in before if name in self._state_sensitivity]
+        probes += [(state[name], self._state_probe(name, before[name], state[name])) for name in felt]
         state.update({name: x.detach() for name, x in state.items()})
 
-        for name, old in before.items():
-            old.register_hook(functools.partial(self._note_state_gradient, name))
+        for name in list(before):  # The backward pass needs no old value, so each is freed here.
+            before.pop(name).register_hook(functools.partial(self._note_state_gradient, name))
         with self._products():
             self._propagate(probes)
         for number in reversed(list(self._taps)):  # Autograd did not reach these.
             self._learn(self._taps.pop(number))
+        if self._is_large:
+            release_freed_memory()
 
     # ---- forward
 
@@ -159,7 +165,7 @@ class Calibration:
     def _state_probe(self, name: str, old: Tensor, new: Tensor) -> Tensor:
         """What a call writes matters to later calls about as much as all earlier writes did to the last."""
         written = old != new
-        share = self._state_sensitivity.get(name, 0) / max(int(written.sum()), 1)
+        share = self._state_sensitivity[name] / max(int(written.sum()), 1)
         return blank_like(new).masked_scatter_(written, self._signs(new[written]) * math.sqrt(share))
 
     def _propagate(self, probes: list[tuple[Tensor, Tensor]]) -> None:
