@@ -90,7 +90,11 @@ class Case:
         for call in self.calls:
             observed(*self.inputs(call))
         dynamic = self.dynamic_axes if self.is_dynamic else None
-        quantized = torch.export.export(convert_pt2e(observed), self.inputs(0), dynamic_shapes=dynamic)
+        try:
+            converted = convert_pt2e(observed)
+        except Exception as error:  # Torch's pass manager hides the type of torchao's own failures.
+            raise Refused(error) from error
+        quantized = torch.export.export(converted, self.inputs(0), dynamic_shapes=dynamic)
         observe_calls(self, quantized)
         return quantized
 

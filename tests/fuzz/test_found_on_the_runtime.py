@@ -88,3 +88,10 @@ def branches_of_two_sizes(x):
 def test_a_size_is_bounded_where_torch_finds_no_bound(body):
     calls = [(sign * torch.rand(n),) for n, sign in [(6, 1), (9, -1), (7, 1), (4, -1)]]
     lower_and_check(Model(lambda _, x: body(x)), calls, dynamic=[{0: Dim("n", min=4, max=9)}])
+
+
+@needs_executorch
+@pytest.mark.parametrize("read", [lambda x, y: x @ x, lambda x, y: (y @ x, x), lambda x, y: (y @ x, x.sin())])
+def test_a_permuted_factor_of_a_product_may_have_another_reader(read):
+    model = Model(lambda _, x, y: read(x.permute(0, 3, 1, 2), y))
+    assert lower_and_check(model, [(randn(2, 3, 3, 5), randn(2, 5, 3, 3))]).report.lowering.partitions == 1

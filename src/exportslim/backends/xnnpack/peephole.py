@@ -36,7 +36,7 @@ def simplified(subgraph: Subgraph) -> Subgraph:
             equals[result] = equal
             readers[equal] += readers[result]
     outputs = [equals.get(x, x) for x in subgraph.outputs]
-    operations = _with_paddings_shielded(_live(list(producers.values()), outputs))
+    operations = _with_factors_apart(_with_paddings_shielded(_live(list(producers.values()), outputs)))
     return _with_own_outputs(Subgraph(subgraph.inputs, operations, outputs))
 
 
@@ -88,6 +88,22 @@ def _with_paddings_shielded(operations: list[Operation]) -> list[Operation]:
             operation = replace(operation, inputs=[same])
         shielded.append(operation)
     return shielded
+
+
+def _with_factors_apart(operations: list[Operation]) -> list[Operation]:
+    """Repeat a transpose whose result is both factors of a product.
+
+    XNNPACK folds a transpose of the second factor into the product, and overlooks that the first reads it.
+    """
+    transposes = {each.output: each for each in operations if each.kind == "StaticTranspose"}
+    apart = []
+    for operation in operations:
+        first = operation.inputs[0]
+        if operation.kind == "BatchMatrixMultiply" and first in transposes and operation.inputs[1] is first:
+            apart.append(replace(transposes[first], output=(second := replace(first))))
+            operation = replace(operation, inputs=[first, second])
+        apart.append(operation)
+    return apart
 
 
 def _with_own_outputs(subgraph: Subgraph) -> Subgraph:
