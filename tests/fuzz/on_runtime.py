@@ -12,7 +12,7 @@ from exportslim.analysis.aliases import written_state
 from exportslim.lowering.stock import lower_stock
 from exportslim.runtime import set_threads
 from exportslim.verification import private
-from exportslim.verification.on_runtime import Session, shared_state_of
+from exportslim.verification.on_runtime import Session, runtime_inputs, shared_state_of
 from tests import phone
 from tests.fuzz.child import run_in_child
 from tests.fuzz.running import Refused, equal, left_to_torch, observe, quietly, same_values
@@ -203,7 +203,8 @@ def _loaded(pte, shares_arenas, cpu):
     """Yield a function that runs a method of the file, by its name, on a list of inputs."""
     if cpu:
         with phone.load(pte, cpu, bool(shares_arenas)) as program:
-            yield lambda name, inputs: program.call(name, *inputs).outputs
+            # A file takes a transposed input contiguous, which Python's bindings see to by themselves.
+            yield lambda name, inputs: program.call(name, *runtime_inputs(inputs)).outputs
     elif shares_arenas:
         method = functools.cache(private.load_program(pte).load_method)
         yield lambda name, inputs: method(name)(inputs)
