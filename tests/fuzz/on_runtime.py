@@ -232,7 +232,9 @@ def _verify(case, expected, programs, lowered, cpu):
     Return False if the difference is above its ceiling, though disturbed rounding explains it.
     """
 
-    def on_cpu(session):
+    def on_cpu(session, on_host=Session._loader):
+        if session._shares_arenas and not shared_state_of(lowered):
+            return on_host(session)  # It loads a method twice on one arena, which the runner cannot.
         run = session.enter_context(_loaded(lowered.buffer, shared_state_of(lowered), cpu))
         return lambda name: functools.partial(run, name)
 

@@ -55,7 +55,6 @@ def _encoded(value):
     for tag, (kind, form) in _SCALARS.items():
         if type(value) is kind:
             return _words(tag) + struct.pack(form, value or 0)
-    # A file takes each input in the dim order of its example, which may be any.
     order = range(value.dim()) if value.is_contiguous() else value.dim_order()
     value = torch.empty_permuted(value.shape, tuple(order), dtype=value.dtype).copy_(value)
     data = _memory_of(value.detach()).numpy().tobytes()
