@@ -37,7 +37,7 @@ def upper_bound(size: torch.SymInt, limit: int, use_examples: bool) -> int | Non
     return int(bound) if bound <= limit else None
 
 
-def limit_size(size: torch.SymInt, bound: int) -> None:
+def limit_size(size: Any, bound: int) -> None:
     """Give an upper bound to a size that is one symbol."""
     environment: Any = size.node.shape_env
     if (known := environment.var_to_range.get(size.node.expr)) is not None:
