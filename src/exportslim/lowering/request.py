@@ -91,7 +91,9 @@ def make_request(
 
 def _kernels_of(target: Target, given: OperatorList | None) -> Kernels:
     default = frozenset(target.kernels()) if target.kernels else None
-    return Kernels(read_operator_list(DEFAULT if given is None else given), default, not target.saves_memory)
+    # What a GPU leaves to the CPU is mostly small, and there the number of calls counts.
+    has_faster_forms = not (target.saves_memory or target.leftovers_to)
+    return Kernels(read_operator_list(DEFAULT if given is None else given), default, has_faster_forms)
 
 
 def _second_target(target: Target, runtime: Kernels) -> Target | None:

@@ -33,6 +33,13 @@ def test_attention_may_be_reshaped_as_it_is():
     assert lowered_and_verified(program, "vulkan").report.lowering.partitions == 1
 
 
+def test_a_call_that_is_left_to_the_cpu_stays_one_call():
+    length = torch.export.Dim("length", min=2, max=256)
+    inputs = torch.randint(9, (2, 128)), torch.zeros(1, 1, dtype=torch.long), torch.arange(128)[None]
+    program = export(lambda x, i, j: x[i, j], *inputs, dynamic=[{1: length}, None, {1: length}])
+    assert "aten::index_select.out" not in lowered_and_verified(program, "vulkan").report.lowering.kernels
+
+
 def test_a_users_partitioner_gets_the_rewrites_and_leaves_state_and_formats_to_the_runtime():
     def body(m, x):
         return m.fc(m.total.add_(x.mean((2, 3)))) + 1
