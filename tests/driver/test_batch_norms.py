@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from exportslim.graph.editor import Editor
-from exportslim.quantization.preparation import prepared
 from tests.kit import Model, count, export, randn
 from tests.lowering.running import lower_and_check
 
@@ -52,6 +51,8 @@ def test_lower_folds_only_what_varies_by_channel(name):
 
 @pytest.mark.parametrize(("name", "dialect"), list(zip(LAYERS, ["aten", "core"], strict=True)))
 def test_quantize_rounds_the_folded_weights(name, dialect):
+    from exportslim.quantization.preparation import prepared
+
     model, x = mapped(LAYERS[name](), MAPS["frozen batch norm"][0]), randn(1, 4, 8, 8)
     program = prepared(Editor(export(model, x, dialect=dialect)), takes_tables=True)
     assert count(program, "mul", "add") == 0
