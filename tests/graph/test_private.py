@@ -53,7 +53,7 @@ def test_equalities_guarded_has_a_question_that_the_example_answered():
 
 def test_forget_guards_takes_a_proof_back():
     mode, size = guarded_as_even()
-    assert statically_known_true(size // 2 * 2 == size)
+    assert statically_known_true(size % 2 == 0)
     private.forget_guards(mode, private.equalities_guarded(mode))
     assert not statically_known_true(size % 2 == 0) and not statically_known_true(size // 2 * 2 == size)
 

@@ -52,6 +52,8 @@ def truths(n):
 
 @pytest.mark.parametrize("numbers", [integers, floats, truths])
 def test_every_operator_gives_pythons_result(numbers):
+    if numbers is truths and torch.__version__ < "2.14":
+        pytest.skip("this release cannot export a comparison of two conditions")
     program = export(lambda x: (-x, *numbers(x.shape[0])), randn(9), dynamic=LENGTH)
     method = LoadedMethod(exportslim.lower(program).buffer)
     for n in range(2, 65):
