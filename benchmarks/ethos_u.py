@@ -30,4 +30,4 @@ def stock_estimate(quantized: ExportedProgram, target: str, folder: Path) -> tup
     config = EdgeCompileConfig(_check_ir_validity=False)
     with output_logged():
         edge = to_edge_transform_and_lower(copy, partitioner=[EthosUPartitioner(spec)], compile_config=config)
-    return read_estimate(folder), len(delegates_of(edge))
+    return read_estimate(folder), len(delegates_of({"forward": edge.exported_program()}))
