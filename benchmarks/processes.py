@@ -1,6 +1,5 @@
 """The time and peak memory of a piece of work, in a process of its own. Linux only."""
 
-import ctypes
 import gc
 import multiprocessing
 import re
@@ -14,6 +13,7 @@ from typing import TypeVar
 
 from exportslim.benchmarking.timing import timed
 from exportslim.errors import ExportslimError, summary_of
+from exportslim.resources import release_freed_memory
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Usage:
 
 def measured(work: Callable[[], T]) -> tuple[T, Usage]:
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or the work could fill freed pages unseen
+    release_freed_memory()  # or the work could fill freed pages unseen
     Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
     before = _status("VmRSS")
     result, seconds = timed(work)

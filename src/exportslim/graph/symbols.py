@@ -45,15 +45,11 @@ class Symbols:
 
     def explain(self, node: Node, given: Collection[sympy.Expr] = ()) -> bool:
         """Whether every size of the node's results can be computed from the inputs and the given symbols."""
-        return all(
-            isinstance(size, int) or self.can_emit(private.expression_of(size), given)
-            for tensor in tensors_of(node)
-            for size in tensor.shape
-        )
+        return all(self.knows(size, given) for tensor in tensors_of(node) for size in tensor.shape)
 
-    def knows(self, size: sizes.Size) -> bool:
-        """Whether a size can be computed from the inputs."""
-        return isinstance(size, int) or self.can_emit(private.expression_of(size))
+    def knows(self, size: sizes.Size, given: Collection[sympy.Expr] = ()) -> bool:
+        """Whether a size can be computed from the inputs and the given symbols."""
+        return isinstance(size, int) or self.can_emit(private.expression_of(size), given)
 
     def can_emit(self, expression: sympy.Expr, given: Collection[sympy.Expr] = ()) -> bool:
         if expression.is_Integer or any(

@@ -1,10 +1,8 @@
 """The real error of a quantized program against the float one."""
 
 import contextlib
-import ctypes
 import gc
 import math
-import platform
 import statistics
 import warnings
 from collections import defaultdict
@@ -22,6 +20,7 @@ from exportslim.lowering import lower
 from exportslim.quantization.half_weights import widening_by_blocks
 from exportslim.quantization.holdout import Calls
 from exportslim.quantization.progress import Progress
+from exportslim.resources import release_freed_memory
 from exportslim.verification.execution import Execution, Programs, written_by_any
 from exportslim.verification.inputs import outgrows_example
 from exportslim.verification.on_runtime import Session, obstacle_for_target, obstacle_to_running
@@ -204,8 +203,7 @@ def _foreseen_obstacle(reference: Reference, target: Target) -> str | None:
 def _release_memory() -> None:
     """Free dead graphs, which are cycles that hold weights, and the holes that glibc keeps among tensors."""
     gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    release_freed_memory()
 
 
 def _floats(outputs: Sequence[Any]) -> list[tuple[int, Tensor]]:
