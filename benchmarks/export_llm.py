@@ -1,5 +1,7 @@
 """ExecuTorch's own exporter of language models, as a baseline, for a checkpoint with Llama's layers."""
 
+import contextlib
+import io
 import json
 import sys
 from pathlib import Path
@@ -10,8 +12,23 @@ import transformers
 # Its converter for SmolLM2 needs torchtune. The one for Qwen3 reads the same names, and does not.
 from executorch.examples.models.qwen3 import convert_weights
 
+from benchmarks.processes import measured_command
 
-def command(checkpoint: str, output: Path, context: int, chunk: int) -> list[str]:
+
+def exported(checkpoint: str, folder: Path, context: int, chunk: int = 128) -> tuple[Path, float, int]:
+    """Return the file, the CPU time and the peak memory, which an earlier run may have left in the folder."""
+    pte = folder.resolve() / f"export_llm-{Path(checkpoint).name}-{context}-{chunk}.pte"
+    if not (note := pte.with_suffix(".usage")).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.redirect_stdout(io.StringIO()):
+            command = _command(checkpoint, pte, context, chunk)
+        note.write_text(json.dumps(measured_command(command)))
+        pte.with_suffix(".pth").unlink()
+    seconds, peak = json.loads(note.read_text())
+    return pte, seconds, peak
+
+
+def _command(checkpoint: str, output: Path, context: int, chunk: int) -> list[str]:
     """Convert the checkpoint beside ``output``, and return the command that exports it in 4 bits."""
     config = transformers.AutoConfig.from_pretrained(checkpoint)
     weights, params = output.with_suffix(".pth"), output.with_suffix(".json")

@@ -2,8 +2,11 @@
 
 import gc
 import multiprocessing
+import os
 import re
-import threading
+import subprocess
+import tempfile
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +21,7 @@ from exportslim.resources import release_freed_memory
 T = TypeVar("T")
 
 _RESET_PEAK = "5"  # see clear_refs in proc(5)
-_SECONDS_BETWEEN_SAMPLES = 0.02
+_SECONDS_BETWEEN_SAMPLES = 0.05
 
 
 class ChildFailed(ExportslimError):
@@ -43,24 +46,26 @@ def measured(work: Callable[[], T]) -> tuple[T, Usage]:
     return result, Usage(seconds, before, _status("VmHWM") - before)
 
 
-def measured_anonymous(work: Callable[[], T]) -> tuple[T, float, int]:
-    """Return the result, the CPU time, and the process's peak of memory that no file stands behind.
+def measured_command(command: list[str]) -> tuple[float, int]:
+    """Return a command's CPU time on one thread, and its peak of memory that no file stands behind.
 
-    The kernel keeps no such peak, so a thread samples it.
+    The kernel keeps no such peak, so it is sampled.
     """
-    done, samples = threading.Event(), list[int]()
 
-    def sample() -> None:
-        while not done.wait(_SECONDS_BETWEEN_SAMPLES) or not samples:
-            samples.append(_status("RssAnon") + _status("RssShmem"))
+    def run() -> int:
+        with tempfile.TemporaryFile("w+") as log:
+            environment = os.environ | {"OMP_NUM_THREADS": "1"}
+            process, peak = subprocess.Popen(command, stdout=log, stderr=log, env=environment), 0
+            while process.poll() is None:
+                peak = max(peak, _status("RssAnon|RssShmem", process.pid))
+                time.sleep(_SECONDS_BETWEEN_SAMPLES)
+            if process.returncode:
+                log.seek(0)
+                raise ChildFailed(f"{command[2]} ended with code {process.returncode}: {log.read()[-500:]}")
+        return peak
 
-    (sampler := threading.Thread(target=sample)).start()
-    try:
-        result, seconds = timed(work)
-    finally:
-        done.set()
-        sampler.join()
-    return result, seconds, max(samples)
+    peak, seconds = timed(run)
+    return seconds, peak
 
 
 def in_child(work: Callable[[], T], start_method: str = "fork") -> T:
@@ -91,6 +96,7 @@ def _send_outcome(work: Callable[[], object], sender: Connection) -> None:
         sender.send(ChildFailed(summary_of(error)))
 
 
-def _status(field: str) -> int:
-    (kibibytes,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024
+def _status(fields: str, process: int | str = "self") -> int:
+    """Return the sum of some fields in bytes. A process that has just ended has none of them."""
+    found = re.findall(rf"(?:{fields}):\s*(\d+) kB", Path(f"/proc/{process}/status").read_text())
+    return sum(map(int, found)) * 1024

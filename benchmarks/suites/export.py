@@ -1,10 +1,7 @@
 """``exportslim export`` beside ExecuTorch's ``export_llm``: time to export, size, divergence and speed."""
 
-import contextlib
-import io
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
@@ -15,38 +12,24 @@ import torch
 from torch import Tensor
 
 from benchmarks.cases.language_model import load_llm_kernels
-from benchmarks.processes import ChildFailed
+from benchmarks.processes import measured_command
 from benchmarks.suites.suite import Cell, Cells, Settings, Suite, on_threads
-from exportslim.benchmarking.timing import interleave, speedup, timed
+from exportslim.benchmarking.timing import interleave, speedup
 from exportslim.quantization.divergence import kl_divergence
 from exportslim.report import units
 from exportslim.runtime import get_runtime, set_threads
 
 _OURS, _THEIRS = "exportslim", "export_llm"
-_CONTEXT, _CHUNK, _PROMPT, _POSITIONS, _TOKENS_TO_JUDGE = 2048, 128, 120, (16, 512, 1900), 512
+CONTEXT = 2048
+_PROMPT, _POSITIONS, _TOKENS_TO_JUDGE = 120, (16, 512, 1900), 512
 
 Step = Callable[[Tensor, int], Tensor]  # from tokens and the first one's position to the last one's logits
 
 
-def _cpu_seconds_of(command: list[str]) -> float:
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    done, seconds = timed(lambda: subprocess.run(command, capture_output=True, text=True, env=environment))
-    if done.returncode:
-        raise ChildFailed(f"{command[2]} failed: {done.stderr[-500:]}")
-    return seconds
-
-
-def _baseline(checkpoint: str, folder: Path) -> tuple[Path, float]:
-    """Return its file and the time that it took, which an earlier run may have left in the folder."""
-    from benchmarks import export_llm
-
-    pte = folder.resolve() / f"export_llm-{Path(checkpoint).name}.pte"
-    if not (note := pte.with_suffix(".seconds")).exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with contextlib.redirect_stdout(io.StringIO()):
-            command = export_llm.command(checkpoint, pte, _CONTEXT, _CHUNK)
-        note.write_text(str(_cpu_seconds_of(command)))
-    return pte, float(note.read_text())
+def export_in_4_bits(checkpoint: str, folder: Path) -> tuple[float, int]:
+    """Run the command, and return its CPU time and its peak memory."""
+    options = ["-o", str(folder), "--quantize", "int4", "--context", str(CONTEXT)]
+    return measured_command([sys.executable, "-m", "exportslim", "export", checkpoint, *options])
 
 
 def _loaded(path: Path) -> Step:
@@ -104,10 +87,11 @@ def measure_files(checkpoint: str, files: Mapping[str, Path], settings: Settings
 
 
 def _measure(checkpoint: str, settings: Settings) -> Cells:
+    from benchmarks import export_llm
+
     with tempfile.TemporaryDirectory() as name:
-        theirs, their_seconds = _baseline(checkpoint, settings.cache or Path(name))
-        options = ["-o", f"{name}/app", "--quantize", "int4", "--context", str(_CONTEXT)]
-        seconds = _cpu_seconds_of([sys.executable, "-m", "exportslim", "export", checkpoint, *options])
+        theirs, their_seconds, _ = export_llm.exported(checkpoint, settings.cache or Path(name), CONTEXT)
+        seconds, _ = export_in_4_bits(checkpoint, Path(name, "app"))
         times: dict[str, Cell] = {_THEIRS: units.duration(their_seconds), _OURS: units.duration(seconds)}
         files = {_THEIRS: theirs, _OURS: Path(name, "app", "model.pte")}
         return {"CPU time to export": times} | measure_files(checkpoint, files, settings)
