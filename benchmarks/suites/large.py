@@ -1,12 +1,12 @@
 """From a chat model in bfloat16 to a checked folder in 4 bits: the time and the memory that it takes."""
 
+import json
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.suites.export import CONTEXT, export_in_4_bits
 from benchmarks.suites.suite import Cell, Cells, Settings, Suite
-from exportslim import Report
 from exportslim.frontend.stock_runner import sample
 from exportslim.report import units
 
@@ -29,10 +29,9 @@ def _measure(model: _Model, settings: Settings) -> Cells:
             _, seconds, peak = export_llm.exported(model.checkpoint, settings.cache or Path(name), CONTEXT)
             cells["export_llm"] = _usage(seconds, peak)
         cells["exportslim"] = _usage(*export_in_4_bits(model.checkpoint, folder := Path(name, "app")))
-        report, answer = Report.from_json((folder / "report.json").read_text()), sample(folder)
-    assert report.export and report.export.quality and report.lowering
-    cells["File"] = units.size(report.lowering.file_bytes)
-    cells["KL divergence"] = f"{report.export.quality.kl_divergence:.3f}"
+        report, answer = json.loads((folder / "report.json").read_bytes()), sample(folder)
+    cells["File"] = units.size(report["lowering"]["file_bytes"])
+    cells["KL divergence"] = f"{report['export']['quality']['kl_divergence']:.3f}"
     cells[answer.prompt] = " ".join(answer.text.split())
     return {"CPU time and peak memory of an export in 4 bits": cells}
 

@@ -31,6 +31,8 @@ class Rates:
         cached_byte: Reading or writing a byte, in an operation whose tensors fit the core's own cache.
         streamed_byte: The same where they do not.
         filter_byte: Fetching a byte of a filter, which the other layers have pushed out of the cache.
+        run: Calling a kernel for one run of elements that lie side by side.
+        operation: Shaping and setting up one operation, which the runtime does again in every call.
     """
 
     processor: str
@@ -45,6 +47,8 @@ class Rates:
     cached_byte: float
     streamed_byte: float
     filter_byte: float
+    run: float
+    operation: float
 
 
 # From the runtime's profiles, on a processor with AVX-512 and int8 dot products.
@@ -67,6 +71,8 @@ X86 = Rates(
     cached_byte=0.017,
     streamed_byte=0.037,
     filter_byte=0.08,
+    run=3,
+    operation=500,
 )
 
 # From the same processor, with AVX-512 hidden. Only float32 was measured, and the rest is in proportion.
@@ -86,13 +92,15 @@ NEON = Rates(
     indirect_product=0.034,
     depthwise=0.1,
     unvectorized=0.8,
-    tap=0.03,
+    tap=0.14,
     elementwise=0.15,
     byte=0.05,
     permuted_byte=0.14,
-    cached_byte=0.028,
+    cached_byte=0.025,
     streamed_byte=0.08,
     filter_byte=0.08,
+    run=10,
+    operation=240,
 )
 
 # The portable kernels are plain loops. Slices and cats copy runs, and a permute computes every index.

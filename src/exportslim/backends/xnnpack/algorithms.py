@@ -1,13 +1,12 @@
 """The faster algorithms for float32 convolutions, with what each saves and what it adds to the file.
 
-Each is built on trial and priced by the operations that it emits. It is offered only if it is faster on every
-member of the target's family of processors. The calls that read equal weights change together, since the
-file holds those once.
+Each is built on trial and priced by the operations that it emits. It is offered if it saves time over the
+target's family of processors as a whole, and costs none on a phone. The calls that read equal weights change
+together, since the file holds those once.
 """
 
 import collections
 import functools
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -81,7 +80,7 @@ def algorithms_in(contexts: Sequence[Context], processors: Processors) -> list[l
     layers: dict[object, list[_Call]] = collections.defaultdict(list)
     for call in calls:
         weight = call.context.editor.constant(call.weight)
-        if weight is not None and weight[0, 0].numel() > 1 and weight.abs().max() < _LARGEST_WEIGHT:
+        if weight is not None and weight.abs().max() < _LARGEST_WEIGHT:
             layers[fingerprint_of(weight)].append(call)
     whole = _sum([_estimate(call.node, call.node, processors) for call in calls])
     found = (_algorithms_for(layer, whole, processors) for layer in layers.values())
@@ -99,15 +98,14 @@ def _algorithms_for(calls: list[_Call], whole: _Estimate, processors: Processors
         if not all(form.applies(call.node) for call in calls):
             continue
         after = _sum([_on_trial(form, call, processors) for call in calls])
-        times = list(zip(before.times, after.times, whole.times, strict=True))
-        if all(old >= new * _LEAST_SPEEDUP for old, new, _ in times):
+        old, new = sum(before.times), sum(after.times)
+        if old >= new * _LEAST_SPEEDUP and before.times[-1] >= after.times[-1]:
             growth = after.weight_bytes - (0 if stays else before.weight_bytes)
-            saving = statistics.mean((old - new) / total for old, new, total in times)
             found.append(
                 Algorithm(
                     form.name,
                     growth,
-                    saving,
+                    saving=(old - new) / sum(whole.times),
                     apply=functools.partial(_apply, form, calls),
                     decline=functools.partial(_decline, calls),
                 )

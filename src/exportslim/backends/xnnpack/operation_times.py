@@ -12,20 +12,26 @@ from exportslim.backends.xnnpack.subgraph import Operation
 from exportslim.graph import sizes
 
 _CACHE_BYTES = 1 << 20
-_PER_OPERATION = 500  # The runtime shapes and sets up each one again in every call.
-_PER_RUN = 3  # of elements that lie side by side, for each of which a kernel is called
 _ROWS_AT_ONCE = 6  # A matrix kernel takes as long for fewer.
 
 
 def time_of(operation: Operation, rates: Rates) -> float:
     if operation.kind == "StaticReshape":  # It works in place.
-        return _PER_OPERATION
-    read = sum(x.bytes for x in operation.inputs if x.load is None)
-    moved = (operation.output.bytes if operation.kind == "StaticSlice" else read) + operation.output.bytes
-    moving = moved * (rates.cached_byte if moved <= _CACHE_BYTES else rates.streamed_byte)
+        return rates.operation
+    written = operation.output.bytes
+    read = (
+        written if operation.kind == "StaticSlice" else sum(x.bytes for x in operation.inputs if not x.load)
+    )
+    is_cached = read + written <= _CACHE_BYTES
+    moving = (read + written) * (rates.cached_byte if is_cached else rates.streamed_byte)
     if operation.kind in ("Conv2d", "FullyConnected"):
-        return _PER_OPERATION + moving + _multiplying(operation, rates)
-    return _PER_OPERATION + moving + _runs(operation) * _PER_RUN
+        # The rate of a product includes reading its input from the cache.
+        work = _multiplying(operation, rates) + (2 * written * rates.cached_byte if is_cached else moving)
+        return rates.operation + work
+    if operation.kind == "DepthwiseConv2d":
+        taps = math.prod(operation.inputs[1].shape[1:-1])
+        moving = max(moving, 2 * taps * sizes.hinted_numel(operation.output.shape) * rates.depthwise)
+    return rates.operation + moving + _runs(operation) * rates.run
 
 
 def _multiplying(operation: Operation, rates: Rates) -> float:

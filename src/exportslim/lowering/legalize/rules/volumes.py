@@ -20,7 +20,7 @@ aten = torch.ops.aten
 Ints = Sequence[int]
 OnImages = Callable[[Tensor], Tensor]
 
-_FEWEST_CHANNELS = 16  # with fewer, adding up the taps' results takes longer than joining their frames
+_FEW_CHANNELS = 16  # Up to here, adding up the taps' results takes longer than joining their frames.
 
 
 def _channels_last(x: Tensor) -> Tensor:
@@ -171,7 +171,7 @@ def convolution(
         reach = dilation[0] * (taps - 1)
         volume = padded(spread(volume, 1, step), 1, reach - margin, reach - margin + extra[0])
         kernels, step, margin = kernels[::-1], 1, 0
-    if groups == 1 and sizes.hint(volume.shape[-1]) < _FEWEST_CHANNELS:
+    if groups == 1 and sizes.hint(volume.shape[-1]) <= _FEW_CHANNELS:
         frames = [term.frames for term in _terms(volume, kernels, step, margin, dilation[0])]
         terms = [_Term(torch.cat(frames, -1), torch.cat(kernels, 0 if transposed else 1))]
     else:
