@@ -23,6 +23,7 @@ from exportslim.graph.nodes import dtype_of, is_tensor, name_of, operator_of, so
 from exportslim.graph.origins import blank_like
 from exportslim.ops.families import COPIES
 from exportslim.ops.half import HALVES, is_widening
+from exportslim.quantization.bounded import BoundedExecution
 from exportslim.quantization.divergence import fisher_probe, logits_in
 from exportslim.quantization.fast_products import fast_products
 from exportslim.quantization.half_weights import widening_by_blocks
@@ -32,7 +33,6 @@ from exportslim.quantization.statistics import LookupStatistics, ProductStatisti
 from exportslim.resources import release_freed_memory
 from exportslim.spooling import LARGE
 from exportslim.verification.calls import Call
-from exportslim.verification.execution import Execution
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class Calibration:
 
     def __init__(
         self,
-        execution: Execution,
+        execution: BoundedExecution,
         layers: Collection[Layer],
         ranges: Ranges,
         output_norms: Mapping[tuple[str, int], float] | None,
@@ -91,14 +91,14 @@ class Calibration:
     def skip(self, call: Call) -> None:
         """Let a call move the state on, and learn nothing from it."""
         if self._execution.state:
-            self._execution.run(call.method, call.values, widening_by_blocks)
+            self._execution.run(call, widening_by_blocks)
 
     def add(self, call: Call) -> None:
         state = self._execution.state
         before = {name: self._tracked(x) for name, x in state.items() if x.is_floating_point()}
         state.update(before)
         with torch.enable_grad(), self._products():
-            outputs = self._execution.run(call.method, call.values, self._watch).outputs
+            outputs = self._execution.run(call, self._watch)
         probes = self._output_probes(call.method, outputs)
         felt = [name for name in before if name in self._state_sensitivity]
         probes += [(state[name], self._state_probe(name, before[name], state[name])) for name in felt]

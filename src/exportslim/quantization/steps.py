@@ -13,6 +13,7 @@ from exportslim.lowering.pipeline import OPTIONAL_STAGES
 from exportslim.lowering.state.names import with_state_in_buffers
 from exportslim.pipeline import schedule_for
 from exportslim.quantization import explanation
+from exportslim.quantization.bounded import BoundedExecution
 from exportslim.quantization.calibration import Calibration
 from exportslim.quantization.divergence import kl_divergence
 from exportslim.quantization.holdout import Calls
@@ -41,7 +42,7 @@ from exportslim.quantization.search import Knapsack, Plan, estimated_error, sear
 from exportslim.report import Report, join_reports
 from exportslim.report.quantization_facts import QuantizationFacts, Trial
 from exportslim.runtime import host_in_words
-from exportslim.verification.execution import Execution, Programs
+from exportslim.verification.execution import Programs
 
 # What a share of the measure that the user does not prefer is worth, in shares of the preferred one.
 _SECOND_CHOICE = 0.1
@@ -179,11 +180,9 @@ class Quantizing:
             if Precision.STATIC_INT8 in self._precisions[each]
             for site in each.products
         ]
-        execution = Execution(
-            {method.name: method.program for method in self._methods},
-            {method.name: method.editor.module for method in self._methods},
-        )
         ranges = Ranges([node for method in self._methods for node in method.nodes], static, operators)
+        watched = [*ranges.observed, *(site.node for each in layers for site in each.sites)]
+        execution = BoundedExecution(self._methods if layers else [], watched)
         count = len(calls.all) - len(calls.held_out)
         calibration = Calibration(execution, layers, ranges, self._output_norms, count)
         for index, call in self._progress.track("Calibrating", calls.all if layers else []):
