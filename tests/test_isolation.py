@@ -4,10 +4,10 @@ import sys
 from tests.kit import needs_executorch
 
 SCRIPT = """
-import logging, warnings, torch, exportslim
+import gc, logging, warnings, torch, exportslim
 program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(1, 2),))
 lower, root = exportslim.lower, logging.getLogger()
-settings = lambda: (list(root.handlers), root.level, list(warnings.filters))
+settings = lambda: (list(root.handlers), root.level, list(warnings.filters), gc.get_threshold())
 before = settings()
 lower(program)
 assert settings() == before, settings()
@@ -15,6 +15,6 @@ assert settings() == before, settings()
 
 
 @needs_executorch
-def test_lower_leaves_logging_and_warning_filters_alone_even_as_it_imports_executorch():
+def test_lower_leaves_the_settings_of_the_process_alone_even_as_it_imports_executorch():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

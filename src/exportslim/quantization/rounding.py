@@ -17,7 +17,7 @@ GROUP_SIZE = 32
 _SMALLEST_STEP = 2**-40
 _CLIPPINGS = (1, 0.93, 0.86, 0.79)
 _WEIGHTS_AT_ONCE = 1 << 21
-_COLUMNS_AT_ONCE = 32
+_COLUMNS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ def _clipped(matrix: Tensor, steps: Tensor, importance: Tensor) -> Tensor:
     return candidates.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0]
 
 
+@torch.inference_mode()
 def _with_compensation(matrix: Tensor, grid: Tensor, factors: Factors, limits: tuple[int, int]) -> Tensor:
     """Return the codes of weights whose steps are ``grid``. All blocks go through their columns together."""
     groups, blocks, width = factors.order.shape
@@ -91,13 +92,15 @@ def _with_compensation(matrix: Tensor, grid: Tensor, factors: Factors, limits: t
 
     weights, grid, lower = by_column(matrix), by_column(grid), factors.lower.flatten(0, 1)
     codes, errors = torch.empty_like(weights), torch.empty_like(weights)
+    each_column = list(zip(*(x.split(1, 1) for x in (weights, grid, codes, errors)), strict=True))
     for stop in range(width, 0, -_COLUMNS_AT_ONCE):
         start = max(stop - _COLUMNS_AT_ONCE, 0)
         wanted = weights[:, start:stop].baddbmm(lower[:, stop:, start:stop].mT, errors[:, stop:])
-        for column in reversed(range(start, stop)):
-            done = column - start
-            codes[:, column] = code = (wanted[:, done] / grid[:, column]).round_().clamp_(*limits)
-            errors[:, column] = error = weights[:, column] - code * grid[:, column]
-            wanted[:, :done].addcmul_(lower[:, column, start:column, None], error[:, None])
+        shares = lower[:, start:stop, start:stop, None].unbind(1)
+        # The time goes into the number of calls, so the views are made ahead and results are written in place.
+        steps = zip(each_column[start:stop], wanted.split(1, 1), shares, strict=True)
+        for (weight, step, code, error), target, share in reversed(list(steps)):
+            torch.div(target, step, out=code).round_().clamp_(*limits)
+            wanted.addcmul_(share, torch.addcmul(weight, code, step, value=-1, out=error))
     codes = codes[each_block, order.argsort(1)]
     return codes.unflatten(0, (groups, blocks)).permute(0, 3, 1, 2).reshape(matrix.shape)
