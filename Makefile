@@ -25,7 +25,8 @@ phone: $(UV) $(BIN)/python
 	$(INSTALL) '.[executorch,test]'
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet $(CPUS:%=--cpu %) $(ARGS) \
 		tests/phone tests/backends/xnnpack/test_declarations.py tests/backends/xnnpack/test_processors.py \
-		tests/backends/xnnpack/test_algorithms.py::test_a_special_value_reaches_the_outputs_that_it_reaches_in_eager
+		tests/backends/xnnpack/test_algorithms.py::test_a_special_value_reaches_the_outputs_that_it_reaches_in_eager \
+		tests/backends/xnnpack/test_algorithms.py::test_no_algorithm_adds_instructions_on_arm
 	for cpu in $(CPUS); do \
 		OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz --runtime --cpu $$cpu --programs $(PROGRAMS) || exit; \
 	done

@@ -4,6 +4,7 @@ import torch
 
 from benchmarks.suites import (
     backends,
+    convolutions,
     end_to_end,
     experts,
     export,
@@ -24,6 +25,7 @@ SUITES = {
     "architectures": models.ARCHITECTURES,
     "full-depth": models.FULL_DEPTH,
     "checkpoints": models.CHECKPOINTS,
+    "convolutions": convolutions.CONVOLUTIONS,
     "end-to-end": end_to_end.ONE_COMMAND,
     "padding": padding.PADDING,
     "experts": experts.EXPERTS,

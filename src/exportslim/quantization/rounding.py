@@ -97,7 +97,7 @@ def _with_compensation(matrix: Tensor, grid: Tensor, factors: Factors, limits: t
         start = max(stop - _COLUMNS_AT_ONCE, 0)
         wanted = weights[:, start:stop].baddbmm(lower[:, stop:, start:stop].mT, errors[:, stop:])
         shares = lower[:, start:stop, start:stop, None].unbind(1)
-        # The time goes into the number of calls, so the views are made ahead and results are written in place.
+        # The time goes into the number of calls, so views are made ahead and results go in place.
         steps = zip(each_column[start:stop], wanted.split(1, 1), shares, strict=True)
         for (weight, step, code, error), target, share in reversed(list(steps)):
             torch.div(target, step, out=code).round_().clamp_(*limits)

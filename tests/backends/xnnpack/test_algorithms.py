@@ -146,6 +146,31 @@ def test_the_targets_costs_choose(target, channels, stride, expected):
     assert chosen(lower_and_check(layer, [(randn(1, channels, 24, 24),)], target)) == expected
 
 
+def test_a_strided_pointwise_convolution_is_a_product_only_for_x86():
+    layer, calls = nn.Conv2d(256, 256, 1, 2), [(randn(1, 256, 27, 28),)]
+    assert chosen(lower_and_check(layer, calls, "xnnpack-x86")) == [IM2COL]
+    assert not chosen(lower_and_check(layer, calls))
+
+
+def test_the_frames_of_a_thin_volume_are_joined_and_tiled():
+    assert chosen(lower_and_check(nn.Conv3d(16, 16, 3, padding=1), [(randn(1, 16, 8, 16, 16),)])) == [BOTH]
+
+
+@pytest.mark.parametrize(("batch", "channels", "side"), [(6, 16, 16), (1, 8, 32), (1, 24, 48), (1, 80, 8)])
+@pytest.mark.parametrize("target", ["xnnpack", "xnnpack-arm64"])
+def test_no_algorithm_adds_instructions_on_arm(target, batch, channels, side, emulated):
+    if "cortex-a76" not in emulated:
+        pytest.skip("The costs describe a Cortex-A76.")
+    program = export(stack(channels, channels), x := randn(batch, channels, side, side))
+
+    def instructions(**options):
+        with phone.load(exportslim.lower(program, target, **options).buffer, "cortex-a76") as loaded:
+            loaded((x,))
+            return loaded.call("forward", x).instructions
+
+    assert instructions() <= 1.001 * instructions(disable=["choose_algorithms"])
+
+
 def test_the_budget_goes_where_a_byte_saves_most_and_the_report_offers_the_rest():
     model = nn.Sequential(*stack(32, 32), nn.MaxPool2d(2), *stack(32, 128))
     program, plain = export(model, x := randn(1, 32, 24, 24)), 4 * sum(p.numel() for p in model.parameters())

@@ -121,3 +121,13 @@ def test_a_loaded_encoder_with_a_dynamic_batch_and_length_leaves_the_delegate_on
     assert_runs_like(model, lowered.buffer, [(randn(*sizes, 16),) for sizes in ((1, 1), (4, 16), (1, 7))])
     assert lowered.report.lowering.partitions == 3 and not undelegated(lowered)
     assert statically_known_true(batch >= 2) == was_known
+
+
+@pytest.mark.parametrize(("dim", "factor"), [(-1, (5, 8)), (1, (6, 1, 1)), (-1, (1,))], ids=str)
+def test_a_negated_half_leaves_its_sign_to_a_smaller_factor(dim, factor):
+    def body(_, x, sine):
+        first, second = x.chunk(2, dim)
+        return (sine * torch.cat([-second, first], dim),)
+
+    lowered = assert_keeps_nan(Model(body), [(with_specials(randn(8, 6, 5, 8)), randn(*factor))])
+    assert any("moved a negation" in change.text for change in lowered.report.changes)

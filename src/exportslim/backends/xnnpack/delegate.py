@@ -92,6 +92,7 @@ class XnnpackDelegate:
 
 def _rewrite_arithmetic(context: Context) -> None:
     arithmetic.split_factors(context)
+    arithmetic.move_negations(context)
     precision.promote_operands(context)
 
 

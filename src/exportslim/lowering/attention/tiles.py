@@ -37,12 +37,21 @@ def in_tiles(attention: Attention, tiling: Tiling, bounds: Bounds) -> Node:
     """Return a node that computes what ``attention.mix`` does."""
     builder = SharingBuilder(bounds.builder.editor, attention.mix.node)
 
+    def tile(box: Box) -> Node:
+        return _Tile(attention, bounds, builder, box, tiling.keys_of(box)).result()
+
     def joined(box: Box) -> Node:
         if len(box) == len(tiling.splits):
-            return _Tile(attention, bounds, builder, box, tiling.keys_of(box)).result()
+            return builder.reshape(tile(box), [*shape_of_box(box), attention.mix.shape[-1]])
         return builder.cat([joined((*box, span)) for span in tiling.splits[len(box)]], len(box))
 
-    mixed = builder.reshape(joined(()), attention.mix.shape)
+    heads, rows = tiling.splits[: attention.stacked], tiling.splits[attention.stacked :]
+    if all(sizes.is_one(x.count) for spans in heads for x in spans) and all(len(x) == 1 for x in rows):
+        # Each tile is one whole matrix, so they follow each other as they are.
+        mixed = builder.cat([tile(box) for box in itertools.product(*tiling.splits)], 0)
+    else:
+        mixed = joined(())
+    mixed = builder.reshape(mixed, attention.mix.shape)
     return builder.transpose(mixed) if attention.mix.is_transposed else mixed
 
 
@@ -63,8 +72,7 @@ class _Tile:
         x = builder.rebuild(attention.softmax, {"self": x, "dim": -1})
         for step in attention.after:
             x = self._step(step, x)
-        x = self._product(x, self._part_of(attention.values))
-        return builder.reshape(x, [*shape_of_box(self._box), shape_of(x)[-1]])
+        return self._product(x, self._part_of(attention.values))
 
     def _as_matrices(self, builder: SharingBuilder, x: Node) -> Node:
         """Merge the factors that count rows. An operand that is the same for all rows keeps just one."""

@@ -2,19 +2,32 @@
 
 x ** 3               ->    x * x * x
 mul.Scalar(x, 2)     ->    mul.Tensor(x, two)
+cat([-a, b]) * c     ->    cat([a, b]) * (c * signs)
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch.fx import Node
 
-from exportslim.backends.xnnpack.rewrites.forms import Form, apply_forms
+from exportslim.backends.xnnpack.rewrites.forms import Form, apply_forms, computes_floats
 from exportslim.driver.context import Context
+from exportslim.graph import sizes
 from exportslim.graph.builder import Builder
-from exportslim.graph.nodes import arguments, dtype_of, name_of, operator_of, source_of
+from exportslim.graph.nodes import (
+    arguments,
+    dtype_of,
+    is_tensor,
+    name_of,
+    operator_of,
+    rank_of,
+    shape_of,
+    source_of,
+)
+from exportslim.ops.families import CATS
 
 aten = torch.ops.aten
 
@@ -45,6 +58,33 @@ def split_factors(context: Context) -> None:
             addend = builder.call(aten.mul.Tensor, args["self"], args["beta"])
             result = builder.call(aten.add.Tensor, addend, result)
         context.replace(node, result, "took the factors out of an addmm")
+
+
+def move_negations(context: Context) -> None:
+    """Negate the factor of a rotary embedding, which is small and the same in every layer."""
+    apply_forms(context, {"mul": _with_signs_in_factor}, "moved a negation to a factor", computes_floats)
+
+
+def _with_signs_in_factor(context: Context, builder: Builder, node: Node) -> Node | None:
+    operands = [x for x in node.all_input_nodes if is_tensor(x) and dtype_of(x) == dtype_of(node)]
+    for joined, factor in itertools.permutations(operands, 2):
+        if _joins_a_negation(joined):
+            parts, dim = arguments(joined)["tensors"], arguments(joined)["dim"] % rank_of(joined)
+            signs = [-1 if name_of(x) == "neg" else 1 for x in parts for _ in range(shape_of(x)[dim])]
+            along = torch.tensor(signs, dtype=dtype_of(node)).view(-1, *[1] * (rank_of(joined) - dim - 1))
+            plain = builder.cat([source_of(x) if name_of(x) == "neg" else x for x in parts], dim)
+            signed = builder.call(aten.mul.Tensor, factor, builder.constant(along))
+            return builder.call(aten.mul.Tensor, plain, signed)
+    return None
+
+
+def _joins_a_negation(node: Node) -> bool:
+    if name_of(node) not in CATS:
+        return False
+    parts, dim = arguments(node)["tensors"], arguments(node)["dim"]
+    is_alike = all((dtype_of(x), rank_of(x)) == (dtype_of(node), rank_of(node)) for x in parts)
+    is_static = is_alike and sizes.is_static(*(shape_of(x)[dim] for x in parts))
+    return is_static and any(name_of(x) == "neg" for x in parts)
 
 
 def has_factors(node: Node) -> bool:
