@@ -18,6 +18,7 @@ import torch
 from exportslim.errors import InputError
 
 LARGE = 1 << 25  # Fewer bytes than this stay in memory.
+WORTH_A_FILE = 1 << 18  # the bytes of one tensor, in a model that is large
 
 _DESCRIPTORS = "/dev/fd"  # Here a file without a name has a path, except on Windows.
 _ON_DISK = "/var/tmp"  # Many systems keep /tmp in memory.

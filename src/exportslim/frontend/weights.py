@@ -14,10 +14,8 @@ from exportslim.errors import InputError
 from exportslim.graph.builder import Builder
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import placeholders
-from exportslim.spooling import spooled
+from exportslim.spooling import WORTH_A_FILE, spooled
 from exportslim.verification.execution import Programs
-
-_WORTH_A_FILE = 1 << 20  # bytes
 
 
 def float_copy(model: Any) -> Any:
@@ -50,7 +48,7 @@ def _widened(model: torch.nn.Module) -> dict[int, Any]:
 
 def _converted(weight: Tensor, dtype: torch.dtype) -> Tensor:
     result = weight.to("cpu", dtype)
-    return spooled(result) if result is not weight and result.nbytes >= _WORTH_A_FILE else result
+    return spooled(result) if result is not weight and result.nbytes >= WORTH_A_FILE else result
 
 
 def with_weights_in(programs: Programs, dtype: torch.dtype | None) -> Programs:

@@ -15,12 +15,11 @@ from torch.fx import GraphModule, Node
 from exportslim.errors import InputError
 from exportslim.graph import origins, private
 from exportslim.graph.nodes import name_of, placeholders, returned
-from exportslim.spooling import LARGE, spooled
+from exportslim.spooling import LARGE, WORTH_A_FILE, spooled
 
 STATE_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 _BLOCK = 1 << 22
-_WORTH_A_FILE = 1 << 18
 
 
 def is_plain(value: Any) -> bool:
@@ -120,7 +119,7 @@ class Signature:
         while name in self._by_name:
             name += "_again"
         self.stored_bytes += tensor.nbytes
-        if self.stored_bytes >= LARGE and tensor.nbytes >= _WORTH_A_FILE and self._is_new_memory(tensor):
+        if self.stored_bytes >= LARGE and tensor.nbytes >= WORTH_A_FILE and self._is_new_memory(tensor):
             tensor = spooled(tensor)
         return self._insert(InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(f"c_{name}"), name), tensor)
 
