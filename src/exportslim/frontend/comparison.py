@@ -48,6 +48,10 @@ def compare(pairs: Iterable[Pair], subject: str, tolerance: float | None) -> lis
     return errors
 
 
+def agrees(want: Tensor, got: Tensor) -> bool:
+    return _error(want, got) <= _TOLERANCE
+
+
 def _error(want: Tensor, got: Tensor) -> float:
     """Masked scores, which are infinite or near the lowest float, do not count as the largest value."""
     want, got = want.double(), got.double()

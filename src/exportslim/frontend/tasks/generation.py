@@ -14,13 +14,14 @@ from torch.export import Dim, ExportedProgram
 from exportslim.errors import ExportWarning, InputError, LoweringError, VerificationError, summary_of
 from exportslim.frontend.cache import CacheBuffers, static_cache
 from exportslim.frontend.checkpoint import Checkpoint
-from exportslim.frontend.comparison import Pair, Runner
+from exportslim.frontend.comparison import Pair, Runner, agrees
 from exportslim.frontend.request import Request
 from exportslim.frontend.samples import DOCUMENTS, Medium, spread
 from exportslim.frontend.tasks.task import Head, Task, positions_of, token_metadata
 from exportslim.frontend.tasks.writing import cache_keyword, written_by
 from exportslim.frontend.tokenizer import adapt_to_runner, fault_in_runner
 from exportslim.frontend.tracing import trace, tracing, with_last_row
+from exportslim.graph.nodes import name_of
 from exportslim.quantization.divergence import kl_divergence
 from exportslim.report.export_facts import LanguageQuality
 from exportslim.verification.execution import Programs
@@ -61,6 +62,11 @@ class Decoder(torch.nn.Module):
         return self.model(input_ids=input_ids, use_cache=True, return_dict=True, **given).logits
 
 
+def _numbers_read(program: ExportedProgram) -> int:
+    """Count the numbers that are read out of tensors. Sizes that depend on them are slow, or do not lower."""
+    return sum(name_of(node) in ("item", "_local_scalar_dense") for node in program.graph.nodes)
+
+
 class TextGeneration(Task):
     options = ("context", "chunk")
 
@@ -87,23 +93,35 @@ class TextGeneration(Task):
 
     def trace(self) -> Programs:
         """Try the forms in the order of their speed, since models differ in what export can follow."""
-        failures: list[LoweringError] = []
-        for chunk in dict.fromkeys((self.chunk, 1)):
+        failures, asked = list[LoweringError](), self.chunk
+        for chunk in dict.fromkeys((asked, 1)):
+            programs: list[ExportedProgram] = []
             for is_explicit in (False, True):
                 try:
                     with tracing(type(self.model).__name__):
-                        program = self._traced(Decoder(self.model, self.context, is_explicit), chunk)
+                        if is_explicit or self._finds_its_position():
+                            programs.append(
+                                self._traced(Decoder(self.model, self.context, is_explicit), chunk)
+                            )
                 except LoweringError as failure:
                     failures.append(failure)
-                    continue
-                if len(failures) > 1:
+                if programs and not _numbers_read(programs[0]):
+                    break
+            if programs:
+                if chunk < asked:
                     cause = summary_of(failures[0].__cause__ or failures[0])
                     message = (
                         f"The file takes a prompt one token at a time, since more failed to export. {cause}."
                     )
                     warnings.warn(message, ExportWarning, stacklevel=2)
-                return {"forward": program}
+                return {"forward": min(programs, key=_numbers_read)}
         raise failures[0]
+
+    def _finds_its_position(self) -> bool:
+        """Whether the model takes its position from the cache. Some count from zero in every call."""
+        decoder, tokens = Decoder(self.model, self.context, False), torch.arange(3, 6)[: self.context]
+        *_, last = (decoder(*call) for call in self._chunks(tokens, 1))
+        return agrees(self._logits_of(tokens)[-1], last.flatten())
 
     def _traced(self, decoder: Decoder, chunk: int) -> ExportedProgram:
         if decoder.cache.is_empty:
