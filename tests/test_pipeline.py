@@ -19,7 +19,7 @@ from exportslim.analysis.costs import Costs
 from exportslim.backends.registry import GENERIC, PRESETS
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import placeholders, value_of
-from tests.kit import Model, calls, count, every_dialect, export, optimized, randn, unchanged, weight
+from tests.kit import Model, calls, checked, count, every_dialect, export, optimized, randn, unchanged, weight
 
 aten = torch.ops.aten
 
@@ -206,3 +206,16 @@ def test_a_repair_that_leaves_work_in_its_last_round_says_so(monkeypatch):
     assert not optimized(program).reasons("fixpoint")
     monkeypatch.setattr("exportslim.driver.manager._MOST_REPAIRS", 1)
     assert "repairing strides" in optimized(program).reasons("fixpoint")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: torch.cat([x, m.table[:1, :1].expand(x.shape[0], 1)], 1),
+        lambda m, x: x + m.table[8 - x.shape[0] : 8][:, :8],
+    ],
+    ids=["expand", "slices"],
+)
+def test_a_constant_at_a_dynamic_size_does_not_keep_the_passes_going(body):
+    model, dynamic = Model(body, table=randn(256, 256)), ({0: torch.export.Dim("rows", max=6)},)
+    assert not checked(model, randn(3, 8), dynamic=dynamic, target="xnnpack").reasons("fixpoint")

@@ -12,13 +12,15 @@ from exportslim.frontend.checkpoint import open_checkpoint
 from exportslim.frontend.stock_runner import sample
 from exportslim.frontend.tokenizer import as_a_question, fault_in_runner, with_its_start
 from exportslim.verification.on_runtime import Session
-from tests.frontend import tiny
+from tests.frontend import sweep, tiny
 
 TWO = {"num_hidden_layers": 2}
 FAMILIES = {
     "gemma3_text": TWO
     | {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
     "lfm2": TWO | {"layer_types": ["conv", "full_attention"]},
+    "opt": {"ffn_dim": 32},  # It reads its position from the cache as a number.
+    "bamba": TWO | {"attn_layer_indices": [1], "mamba_n_heads": 4},  # It counts from zero in every call.
     "mamba": {"state_size": 4},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
@@ -29,13 +31,20 @@ def test_each_kind_of_state_follows_a_text_and_restarts_with_the_next(family, tm
     model = tiny.decoder(family, **FAMILIES[family])
     exportslim.export(model, tmp_path, context=64, chunk=16, preprocessor=tiny.tokenizer(), verify=False)
     forward, (chunk,) = tiny.method(tmp_path), tiny.method(tmp_path, "get_max_seq_len")()
-    assert chunk == (1 if family == "mamba" else 16)
+    assert chunk == (1 if family in ("bamba", "mamba") else 16)
     for prompt in (61, 1):
         tokens = torch.randint(tiny.VOCABULARY, (prompt + 3,))
         want = model(tokens[None]).logits
         tiny.assert_close(tiny.logits_after(forward, tokens[:prompt], 0, chunk), want[:, prompt - 1, None])
         for at in range(prompt, len(tokens)):
             tiny.assert_close(tiny.logits_after(forward, tokens[at : at + 1], at, chunk), want[:, at, None])
+
+
+def test_a_model_that_is_wrong_on_a_static_cache_is_refused_before_it_is_traced(tmp_path):
+    model = sweep.tiny_model("gpt_neo")
+    with pytest.raises(exportslim.LoweringError, match="other logits on a cache of fixed size"):
+        exportslim.export(model, tmp_path, context=64, preprocessor=tiny.tokenizer(), verify=False)
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_command_writes_a_folder_that_the_stock_runner_generates_from(tmp_path, capfd):

@@ -48,8 +48,8 @@ def compare(pairs: Iterable[Pair], subject: str, tolerance: float | None) -> lis
     return errors
 
 
-def agrees(want: Tensor, got: Tensor) -> bool:
-    return _error(want, got) <= _TOLERANCE
+def agrees(want: Tensor, got: Tensor, tolerance: float | None) -> bool:
+    return _error(want, got) <= max(tolerance or 0, _TOLERANCE)
 
 
 def _error(want: Tensor, got: Tensor) -> float:

@@ -136,6 +136,13 @@ def is_whole(box: Region, shape: Shape) -> bool:
     return all(span.covers(extent) for span, extent in zip(box, shape, strict=True))
 
 
+def is_static(box: Region) -> bool:
+    return all(
+        is_static(part.box) if isinstance(part, Grid) else sizes.is_static(part.start, part.count, part.step)
+        for part in box
+    )
+
+
 def shape_of_box(box: Region) -> list[Size]:
     return [span.count for span in box]
 

@@ -80,6 +80,8 @@ def _plan(context: Context, chain: list[Node]) -> _Plan | None:
         dtype = dtype_of(uniform[place - 1] if place else source)
         if (movement := plan_movement(context, moves, shape_of(source), shape_of(end), dtype)) is None:
             return None
+        if len(chain) == 1 and movement.expanded is not None:  # It would only be the same expand again.
+            return None
         after = movement.cost(context, dtype)
         after += sum(_cost_on(context, node, source if i < place else end) for i, node in enumerate(uniform))
         nodes = len(dying) - len(uniform) - movement.nodes(shape_of(source))

@@ -57,6 +57,15 @@ def test_a_convolutional_network_is_transposed_once_in_and_once_out():
     assert "Clamp" not in kinds and not undelegated(lowered)
 
 
+def test_each_crop_is_one_pass_and_strided_ones_share_their_reshape():
+    def body(_, x):
+        y = x.sin()
+        return y[:, 1:7, 2:].exp(), y[:, 2:7:2].tanh(), y[:, 1::2].cos(), y
+
+    kinds = kinds_of_nodes(lower_and_check(Model(body), [(randn(64, 8, 96),)], disable=["slices"]))
+    assert kinds.count("StaticSlice") == 3 and kinds.count("StaticReshape") == 3
+
+
 @pytest.mark.parametrize(
     ("layer", "shape", "pieces"),
     [

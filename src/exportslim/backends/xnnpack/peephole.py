@@ -15,13 +15,13 @@ _CLAMPING = frozenset(
 
 
 def simplified(subgraph: Subgraph) -> Subgraph:
-    """Return the subgraph with runs of transposes, reshapes and clamps composed, and each output its own."""
+    """Return the subgraph with runs of like movements and of clamps composed, and each output its own."""
     readers = collections.Counter(
         [*subgraph.outputs, *(x for each in subgraph.operations for x in each.inputs)]
     )
     producers: dict[Value, Operation] = {}
     equals: dict[Value, Value] = {}
-    conversions: dict[tuple[object, ...], Value] = {}
+    forms: dict[tuple[object, ...], Value] = {}
     for operation in subgraph.operations:
         operation = replace(operation, inputs=[equals.get(x, x) for x in operation.inputs])
         if earlier := producers.get(operation.inputs[0]):
@@ -29,7 +29,9 @@ def simplified(subgraph: Subgraph) -> Subgraph:
         x, result = operation.inputs[0], operation.output
         equal = x if _changes_nothing(operation) else result
         if operation.kind == "Convert":
-            equal = conversions.setdefault((x, result.dtype, result.quantization), result)
+            equal = forms.setdefault((x, result.dtype, result.quantization), result)
+        elif operation.kind == "StaticReshape" and equal is result:  # It copies a tensor that others read.
+            equal = forms.setdefault((x, *operation.attributes["new_shape"]), result)
         if equal is result:
             producers[result] = operation
         else:
@@ -46,6 +48,10 @@ def _composed(first: Operation, second: Operation, is_shared: bool) -> Operation
         return replace(second, inputs=first.inputs, attributes={**second.attributes, "perm": order})
     if first.kind == second.kind == "StaticReshape":
         return replace(second, inputs=first.inputs)
+    if first.kind == second.kind == "StaticSlice" and not is_shared:
+        outer, inner = first.attributes["offsets"], second.attributes["offsets"]
+        offsets = [a + b for a, b in zip(outer, inner, strict=True)]
+        return replace(second, inputs=first.inputs, attributes={**second.attributes, "offsets": offsets})
     if second.kind == "Clamp" and first.kind in _CLAMPING and not is_shared:
         low, high = (min(max(bound, second.bounds[0]), second.bounds[1]) for bound in first.bounds)
         if low < high or first.kind == "Clamp":

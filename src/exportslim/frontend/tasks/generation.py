@@ -99,17 +99,14 @@ class TextGeneration(Task):
             for is_explicit in (False, True):
                 try:
                     with tracing(type(self.model).__name__):
-                        if is_explicit or self._finds_its_position():
-                            programs.append(
-                                self._traced(Decoder(self.model, self.context, is_explicit), chunk)
-                            )
+                        programs.append(self._traced(self._decoder(is_explicit), chunk))
                 except LoweringError as failure:
                     failures.append(failure)
                 if programs and not _numbers_read(programs[0]):
                     break
             if programs:
                 if chunk < asked:
-                    cause = summary_of(failures[0].__cause__ or failures[0])
+                    cause = summary_of(failures[1].__cause__ or failures[1])
                     message = (
                         f"The file takes a prompt one token at a time, since more failed to export. {cause}."
                     )
@@ -117,18 +114,27 @@ class TextGeneration(Task):
                 return {"forward": min(programs, key=_numbers_read)}
         raise failures[0]
 
-    def _finds_its_position(self) -> bool:
-        """Whether the model takes its position from the cache. Some count from zero in every call."""
-        decoder, tokens = Decoder(self.model, self.context, False), torch.arange(3, 6)[: self.context]
-        *_, last = (decoder(*call) for call in self._chunks(tokens, 1))
-        return agrees(self._logits_of(tokens)[-1], last.flatten())
+    def _decoder(self, is_explicit: bool) -> Decoder:
+        """Return the model on a new cache, if it is right on one. Some count from zero in every call."""
+        tried, name = Decoder(self.model, self.context, is_explicit), type(self.model).__name__
+        if tried.cache.is_empty:
+            raise InputError(
+                f"{name} does not keep its state in a cache of transformers, which text generation needs. "
+                "Export it by hand with torch.export, for exportslim optimize."
+            )
+        tokens = torch.arange(3, 6)[: self.context] % self._config.vocab_size
+        *_, last = (tried(*call) for call in self._chunks(tokens, 1))
+        tolerance = self.request.tolerance if is_explicit else None  # It is the last form to try.
+        if not agrees(self._logits_of(tokens)[-1], last.flatten(), tolerance):
+            raise LoweringError(
+                f"In transformers, {name} gives other logits on a cache of fixed size than without a cache. "
+                "Export it by hand with torch.export, for exportslim optimize."
+            )
+        for state in tried.cache.buffers():
+            state.zero_()
+        return tried
 
     def _traced(self, decoder: Decoder, chunk: int) -> ExportedProgram:
-        if decoder.cache.is_empty:
-            raise InputError(
-                f"{type(self.model).__name__} does not keep its state in a cache of transformers, which "
-                "text generation needs. Export it by hand with torch.export, for exportslim optimize."
-            )
         # A recurrence has one path for a step and another for a scan, and a program holds only one.
         self.chunk = 1 if decoder.cache.is_recurrent else chunk
         # The example's size stands for a typical call when costs are estimated, and most calls are short.

@@ -15,7 +15,7 @@ from exportslim.driver.context import Context
 from exportslim.graph import sizes
 from exportslim.graph.journal import label_of
 from exportslim.graph.nodes import dtype_of, is_getitem, name_of, source_of
-from exportslim.graph.spans import Grid, Region, box_key, box_within, is_whole, shape_of_box
+from exportslim.graph.spans import Grid, Region, box_key, box_within, is_static, is_whole, shape_of_box
 from exportslim.ops.qdq import is_qdq_edge
 from exportslim.ops.quantized import per_token
 from exportslim.ops.sites import Port
@@ -38,7 +38,8 @@ def place(context: Context, demand: Demand) -> set[Step]:
         producer = demand.producers.get(tensor)
         for reader in reads.steps if producer else ():
             choices.require(producer, _choice(reader))
-        if reads.boxes and not context.costs.is_static(tensor):
+        is_folded = context.costs.is_static(tensor) and all(is_static(box) for _, _, box in reads.boxes)
+        if reads.boxes and not is_folded:
             _pay_for_slices(context, choices, tensor, reads, producer)
     chosen = choices.solve() if demand.producers else set()
     narrowed = {step for step in demand.steps if step in chosen}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from exportslim.backends.xnnpack.emitter import Emitter, declares, require, static_numbers
+from exportslim.backends.xnnpack.emitter import Emitter, can_reshape, declares, require, static_numbers
 from exportslim.backends.xnnpack.subgraph import Value
 from exportslim.graph import sizes
 from exportslim.graph.nodes import arguments, dtype_of, rank_of, shape_of, source_of
@@ -50,6 +50,11 @@ def _strided(g: Emitter, x: Value, dim: int, span: Span) -> Value:
         sizes.is_static(extent, span.start, span.count, span.step),
         "XNNPACK slices only between static bounds",
     )
+    steps = [sizes.product(before), extent // span.step, span.step, sizes.product(after)]
+    if extent % span.step == 0 and can_reshape(steps):
+        first, phase = divmod(span.start, span.step)  # The two slices become one pass.
+        column = g.narrow(g.narrow(g.reshape(x, steps), 1, first, span.count), 2, phase, 1)
+        return g.reshape(column, [*before, span.count, *after])
     length = span.count * span.step
     if length > extent:
         x = g.pad(x, [0] * len(x.shape), [length - extent if d == dim else 0 for d in range(len(x.shape))], 0)
