@@ -1,8 +1,7 @@
-"""``exportslim export`` beside ExecuTorch's ``export_llm``: time to export, size, divergence and speed."""
+"""``exportslim export`` beside other exporters: time to export, size, divergence and speed."""
 
 import os
 import statistics
-import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,24 +11,17 @@ import torch
 from torch import Tensor
 
 from benchmarks.cases.language_model import load_llm_kernels
-from benchmarks.processes import measured_command
+from benchmarks.exporters import EXPORT_LLM, OPTIMUM, by_baseline, by_exportslim
 from benchmarks.suites.suite import Cell, Cells, Settings, Suite, on_threads
 from exportslim.benchmarking.timing import interleave, speedup
 from exportslim.quantization.divergence import kl_divergence
 from exportslim.report import units
 from exportslim.runtime import get_runtime, set_threads
 
-_OURS, _THEIRS = "exportslim", "export_llm"
-CONTEXT = 2048
+_OURS = "exportslim"
 _PROMPT, _POSITIONS, _TOKENS_TO_JUDGE = 120, (16, 512, 1900), 512
 
 Step = Callable[[Tensor, int], Tensor]  # from tokens and the first one's position to the last one's logits
-
-
-def export_in_4_bits(checkpoint: str, folder: Path) -> tuple[float, int]:
-    """Run the command, and return its CPU time and its peak memory."""
-    options = ["-o", str(folder), "--quantize", "int4", "--context", str(CONTEXT)]
-    return measured_command([sys.executable, "-m", "exportslim", "export", checkpoint, *options])
 
 
 def _loaded(path: Path) -> Step:
@@ -78,22 +70,22 @@ def measure_files(checkpoint: str, files: Mapping[str, Path], settings: Settings
                 }
                 seconds = interleave(runners, rounds)
                 speeds = {name: f"{count / statistics.median(each):.0f}" for name, each in seconds.items()}
-                ratio = speedup(seconds[_THEIRS], seconds[_OURS])
-                tables[f"tokens a second, {label} at {start}, {on_threads(threads)}"] = {
-                    **speeds,
-                    "Speedup": ratio,
+                ratios = {
+                    f"Speedup over {name}": speedup(seconds[name], seconds[_OURS])
+                    for name in steps
+                    if name != _OURS
                 }
+                tables[f"tokens a second, {label} at {start}, {on_threads(threads)}"] = {**speeds, **ratios}
     return tables | {"mean KL divergence": _divergences(checkpoint, files)}
 
 
 def _measure(checkpoint: str, settings: Settings) -> Cells:
-    from benchmarks import export_llm
-
-    with tempfile.TemporaryDirectory() as name:
-        theirs, their_seconds, _ = export_llm.exported(checkpoint, settings.cache or Path(name), CONTEXT)
-        seconds, _ = export_in_4_bits(checkpoint, Path(name, "app"))
-        times: dict[str, Cell] = {_THEIRS: units.duration(their_seconds), _OURS: units.duration(seconds)}
-        files = {_THEIRS: theirs, _OURS: Path(name, "app", "model.pte")}
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = settings.cache or Path(scratch)
+        found = {name: by_baseline(name, checkpoint, cache) for name in (EXPORT_LLM, OPTIMUM)}
+        found[_OURS] = by_exportslim(checkpoint, Path(scratch, "app"))
+        times: dict[str, Cell] = {name: units.duration(each.seconds) for name, each in found.items()}
+        files = {name: each.pte for name, each in found.items()}
         return {"CPU time to export": times} | measure_files(checkpoint, files, settings)
 
 

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.suites.export import CONTEXT, export_in_4_bits
+from benchmarks.exporters import EXPORT_LLM, Exported, by_baseline, by_exportslim
 from benchmarks.suites.suite import Cell, Cells, Settings, Suite
 from exportslim.frontend.stock_runner import sample
 from exportslim.report import units
@@ -13,22 +13,21 @@ from exportslim.report import units
 
 class _Model(NamedTuple):
     checkpoint: str
-    fits_export_llm: bool = True  # in 24 GB of memory
+    has_baseline: bool = True
 
 
-def _usage(seconds: float, peak: int) -> str:
-    return f"{units.duration(seconds)}, {units.size(peak)}"
+def _usage(exported: Exported) -> str:
+    return f"{units.duration(exported.seconds)}, {units.size(exported.peak_bytes)}"
 
 
 def _measure(model: _Model, settings: Settings) -> Cells:
-    from benchmarks import export_llm
-
-    cells: dict[str, Cell] = {"export_llm": "not run"}
+    cells: dict[str, Cell] = {EXPORT_LLM: "not run"}
     with tempfile.TemporaryDirectory() as name:
-        if model.fits_export_llm:
-            _, seconds, peak = export_llm.exported(model.checkpoint, settings.cache or Path(name), CONTEXT)
-            cells["export_llm"] = _usage(seconds, peak)
-        cells["exportslim"] = _usage(*export_in_4_bits(model.checkpoint, folder := Path(name, "app")))
+        if model.has_baseline:
+            cells[EXPORT_LLM] = _usage(
+                by_baseline(EXPORT_LLM, model.checkpoint, settings.cache or Path(name))
+            )
+        cells["exportslim"] = _usage(by_exportslim(model.checkpoint, folder := Path(name, "app")))
         report, answer = json.loads((folder / "report.json").read_bytes()), sample(folder)
     cells["File"] = units.size(report["lowering"]["file_bytes"])
     cells["KL divergence"] = f"{report['export']['quality']['kl_divergence']:.3f}"
@@ -39,6 +38,6 @@ def _measure(model: _Model, settings: Settings) -> Cells:
 _CASES = {
     "int4_135M": _Model("HuggingFaceTB/SmolLM2-135M-Instruct"),
     "int4_360M": _Model("HuggingFaceTB/SmolLM2-360M-Instruct"),
-    "int4_1.7B": _Model("HuggingFaceTB/SmolLM2-1.7B-Instruct", fits_export_llm=False),
+    "int4_1.7B": _Model("HuggingFaceTB/SmolLM2-1.7B-Instruct", has_baseline=False),
 }
 LARGE = Suite("Large models", _CASES, _measure)
