@@ -43,9 +43,8 @@ def _optimum(checkpoint: str, output: Path) -> list[str]:
     environment, uv = output.parents[1] / "environment", [sys.executable, "-m", "uv", "--quiet"]
     packages = [OPTIMUM, *(f"{name}=={version(name)}" for name in ("executorch", "torch"))]
     subprocess.run([*uv, "venv", "--allow-existing", "--python", sys.executable, environment], check=True)
-    subprocess.run(
-        [*uv, "pip", "install", "--compile-bytecode", "--python", environment, *packages], check=True
-    )
+    install = ["pip", "install", "--compile-bytecode", "--python", str(environment)]
+    subprocess.run([*uv, *install, *packages], check=True)
     options = (
         "--task text-generation --recipe xnnpack --use_custom_sdpa --use_custom_kv_cache "
         f"--qlinear 8da4w --qlinear_group_size 32 --qembedding 8w --max_seq_len {CONTEXT}"

@@ -131,3 +131,8 @@ def test_a_negated_half_leaves_its_sign_to_a_smaller_factor(dim, factor):
 
     lowered = assert_keeps_nan(Model(body), [(with_specials(randn(8, 6, 5, 8)), randn(*factor))])
     assert any("moved a negation" in change.text for change in lowered.report.changes)
+
+
+def test_the_signs_of_a_long_axis_are_not_stored():
+    model, x = Model(lambda _, x, y, c: torch.cat([-x, y], 1) * c), randn(2, 8, 20_000)
+    assert len(lower_and_check(model, [(*x, randn(1))]).buffer) < 10_000

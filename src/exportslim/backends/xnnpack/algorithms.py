@@ -1,8 +1,8 @@
 """The faster algorithms for float32 convolutions, with what each saves and what it adds to the file.
 
 Each is built on trial and priced by the operations that it emits. It is offered if it saves time over the
-target's family of processors as a whole, and costs none on a phone. The calls that read equal weights change
-together, since the file holds those once.
+target's family of processors as a whole, and costs none on the one that matters most. The calls that read
+equal weights change together, since the file holds those once.
 """
 
 import collections

@@ -30,7 +30,8 @@ def simplified(subgraph: Subgraph) -> Subgraph:
         equal = x if _changes_nothing(operation) else result
         if operation.kind == "Convert":
             equal = forms.setdefault((x, result.dtype, result.quantization), result)
-        elif operation.kind == "StaticReshape" and equal is result:  # It copies a tensor that others read.
+        elif operation.kind == "StaticReshape" and equal is result:
+            # Only a tensor's sole reader reshapes it in place, so equal reshapes would each make a copy.
             equal = forms.setdefault((x, *operation.attributes["new_shape"]), result)
         if equal is result:
             producers[result] = operation

@@ -14,8 +14,8 @@ class Processors:
     """How fast XNNPACK's kernels are on a family, and what they get wrong on some member of it.
 
     Attributes:
-        members: The speeds of its kinds of processor. Another algorithm must take less time on all of them
-            together, and no more on the last.
+        members: The speeds of its kinds of processor. The one that matters most comes last: another
+            algorithm must take no more time there, and less on all of them together.
         comparisons_drop_nan: The instructions for a minimum and a maximum may return the operand that is
             not NaN, as on x86. That affects those two operators, ``exp``, pooling and float16 clamps.
         roots_are_estimated: A square root refines an estimate, which fails for huge numbers, as on x86.

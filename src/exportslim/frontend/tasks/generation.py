@@ -67,6 +67,11 @@ def _numbers_read(program: ExportedProgram) -> int:
     return sum(name_of(node) in ("item", "_local_scalar_dense") for node in program.graph.nodes)
 
 
+def _most_telling(failures: list[LoweringError]) -> LoweringError:
+    """Return the first failure to export, if any form got so far."""
+    return next((each for each in failures if each.__cause__), failures[-1])
+
+
 class TextGeneration(Task):
     options = ("context", "chunk")
 
@@ -100,22 +105,22 @@ class TextGeneration(Task):
                 try:
                     with tracing(type(self.model).__name__):
                         programs.append(self._traced(self._decoder(is_explicit), chunk))
-                except LoweringError as failure:
-                    failures.append(failure)
+                except LoweringError as error:
+                    failures.append(error)
                 if programs and not _numbers_read(programs[0]):
                     break
             if programs:
                 if chunk < asked:
-                    cause = summary_of(failures[1].__cause__ or failures[1])
+                    cause = summary_of((failure := _most_telling(failures)).__cause__ or failure)
                     message = (
                         f"The file takes a prompt one token at a time, since more failed to export. {cause}."
                     )
                     warnings.warn(message, ExportWarning, stacklevel=2)
                 return {"forward": min(programs, key=_numbers_read)}
-        raise failures[0]
+        raise _most_telling(failures)
 
     def _decoder(self, is_explicit: bool) -> Decoder:
-        """Return the model on a new cache, if it is right on one. Some count from zero in every call."""
+        """Return the model on a new cache, if this form gives the right logits on one."""
         tried, name = Decoder(self.model, self.context, is_explicit), type(self.model).__name__
         if tried.cache.is_empty:
             raise InputError(
@@ -125,10 +130,11 @@ class TextGeneration(Task):
         tokens = torch.arange(3, 6)[: self.context] % self._config.vocab_size
         *_, last = (tried(*call) for call in self._chunks(tokens, 1))
         tolerance = self.request.tolerance if is_explicit else None  # It is the last form to try.
-        if not agrees(self._logits_of(tokens)[-1], last.flatten(), tolerance):
+        want = self._logits_of(tokens)[-1]
+        if not want.isnan().any() and not agrees(want, last.flatten(), tolerance):
             raise LoweringError(
                 f"In transformers, {name} gives other logits on a cache of fixed size than without a cache. "
-                "Export it by hand with torch.export, for exportslim optimize."
+                "Export it by hand with torch.export, or to accept a small error, pass a larger --tolerance."
             )
         for state in tried.cache.buffers():
             state.zero_()

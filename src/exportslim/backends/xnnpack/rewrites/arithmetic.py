@@ -34,6 +34,7 @@ aten = torch.ops.aten
 T = TypeVar("T")
 
 WHOLE_EXPONENTS = (2, 3, -1, -2)  # those that eager PyTorch computes as products too
+_MOST_SIGNS = 512  # They are stored in the file.
 _WITH_TENSOR: dict[object, object] = {
     aten.add.Scalar: aten.add.Tensor,
     aten.sub.Scalar: aten.sub.Tensor,
@@ -84,7 +85,7 @@ def _joins_a_negation(node: Node) -> bool:
     parts, dim = arguments(node)["tensors"], arguments(node)["dim"]
     is_alike = all((dtype_of(x), rank_of(x)) == (dtype_of(node), rank_of(node)) for x in parts)
     is_static = is_alike and sizes.is_static(*(shape_of(x)[dim] for x in parts))
-    return is_static and any(name_of(x) == "neg" for x in parts)
+    return is_static and shape_of(node)[dim] <= _MOST_SIGNS and any(name_of(x) == "neg" for x in parts)
 
 
 def has_factors(node: Node) -> bool:
