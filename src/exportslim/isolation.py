@@ -10,7 +10,7 @@ from collections.abc import Iterator
 _lock = threading.RLock()
 # A graph is many small objects that live long. At Python's own threshold, the collector walks them all again
 # and again, which takes a tenth of the time and grows faster than the graph.
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @contextlib.contextmanager

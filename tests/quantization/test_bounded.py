@@ -41,7 +41,7 @@ def test_each_layers_error_is_estimated_as_with_the_whole_cache(monkeypatch):
         return [layer.error for layer in quantized.report.quantization.layers], max(lengths)
 
     errors, longest = errors_and_longest_softmax()
-    monkeypatch.setattr(bounded, "bound_attention", lambda *_: None)
+    monkeypatch.setattr(bounded, "bound_attention", lambda *_, **__: None)
     whole, slots = errors_and_longest_softmax()
     assert (longest, slots) == (24, SLOTS)
     assert len(errors) == 4 and errors == pytest.approx(whole, rel=1e-3)

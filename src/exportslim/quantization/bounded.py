@@ -30,7 +30,7 @@ class BoundedExecution:
         programs, modules = {}, {}
         for method in methods:
             editor, copies = method.copy()
-            bound_attention(editor, Kernels(default=frozenset(KERNELS)))
+            bound_attention(editor, Kernels(default=frozenset(KERNELS)), by_head=False)
             if any(copies[node] in editor.erased for node in watched if node in copies):
                 editor, copies = method.copy()
             self._originals |= {copy: node for node, copy in copies.items()}

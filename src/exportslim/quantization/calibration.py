@@ -34,6 +34,8 @@ from exportslim.resources import release_freed_memory
 from exportslim.spooling import LARGE
 from exportslim.verification.calls import Call
 
+_CALLS_A_RELEASE = 4  # The call after a release of freed memory has to fault its pages in again.
+
 
 @dataclass(eq=False)
 class _Tap:
@@ -81,7 +83,7 @@ class Calibration:
         self._sites = {site.node: (layer, site) for layer in layers for site in layer.sites}
         self._anchor = torch.tensor(-0.0, requires_grad=True)  # adding it changes no value
         self._taps: dict[int, _Tap] = {}  # Those that nothing was learnt from yet, by number.
-        self._is_learning = False
+        self._is_learning, self._added = False, 0
         # A language model's statistics are far noisier than bfloat16, and its products take most of the time.
         self._products = fast_products if output_norms is None else contextlib.nullcontext
         self._state_sensitivity: dict[str, float] = {}
@@ -110,7 +112,8 @@ class Calibration:
             self._propagate(probes)
         for number in reversed(list(self._taps)):  # Autograd did not reach these.
             self._learn(self._taps.pop(number))
-        if self._is_large:
+        self._added += 1
+        if self._is_large and (self._added % _CALLS_A_RELEASE == 0 or self._added == self._calls):
             release_freed_memory()
 
     # ---- forward

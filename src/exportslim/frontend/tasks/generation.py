@@ -27,7 +27,7 @@ from exportslim.report.export_facts import LanguageQuality
 from exportslim.verification.execution import Programs
 
 _CONTEXT, _CHUNK = 2048, 128
-_TEXTS, _HELD_OUT_TEXTS, _TOKENS_A_TEXT = 12, 2, 128
+_TEXTS, _HELD_OUT_TEXTS, _TOKENS_A_TEXT = 10, 2, 128
 _MOST_CALLS = 512  # of calibration, which bounds its time when a call takes one token
 _STEPS = 4
 _CHUNKED_SLACK = 4  # Sums in another order round some activations to the next level.

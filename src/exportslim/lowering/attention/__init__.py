@@ -22,7 +22,8 @@ from exportslim.lowering.sizes import windows
 from exportslim.ops import effects
 
 
-def bound_attention(editor: Editor, kernels: Kernels) -> None:
+def bound_attention(editor: Editor, kernels: Kernels, by_head: bool = True) -> None:
+    """``by_head`` splits a cache into its heads, which a delegate can read where they lie."""
     graph = editor.module.graph
     editor.journal.begin("attention")
     softmaxes = [node for node in graph.nodes if attention_around(node)]
@@ -38,12 +39,12 @@ def bound_attention(editor: Editor, kernels: Kernels) -> None:
     for softmax in softmaxes:
         editor.focus = builder.origin = softmax
         if (attention := attention_around(softmax)) and editor.symbols(graph).explain(softmax):
-            _rewrite(editor, attention, bounds)
+            _rewrite(editor, attention, bounds, by_head)
     _erase_unused(editor)
 
 
-def _rewrite(editor: Editor, attention: Attention, bounds: Bounds) -> None:
-    tiling = tiling_of(attention, bounds)
+def _rewrite(editor: Editor, attention: Attention, bounds: Bounds, by_head: bool) -> None:
+    tiling = tiling_of(attention, bounds, by_head)
     spans = [span for span in tiling.keys.values() if not span.covers(attention.length)]
     if spans:
         when = "" if all(sizes.is_static(span.count) for span in spans) else ", as found at run time"

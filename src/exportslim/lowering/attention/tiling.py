@@ -56,7 +56,7 @@ class Tiling:
         return self.keys[tile[-1].start if tile else 0]
 
 
-def tiling_of(attention: Attention, bounds: Bounds) -> Tiling:
+def tiling_of(attention: Attention, bounds: Bounds, by_head: bool) -> Tiling:
     factors, keys = attention.factors, _Keys(attention, bounds)
     counts = [1] * len(factors)
     has_rows = len(factors) > attention.stacked
@@ -67,7 +67,8 @@ def tiling_of(attention: Attention, bounds: Bounds) -> Tiling:
     by_rows = counts[-1:] > [1]
     seen = keys.seen_by(_split(factors[-1], counts[-1])[0] if by_rows else None)
     if (
-        not sizes.is_static(seen.count)
+        by_head
+        and not sizes.is_static(seen.count)
         and not seen.covers(attention.length)
         and _is_split_by_head(attention, bounds)
     ):
