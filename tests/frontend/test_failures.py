@@ -115,8 +115,16 @@ def test_a_checkpoints_own_code_runs_only_if_it_is_trusted(source, refused, tmp_
 def test_a_file_that_differs_from_transformers_replaces_nothing(source, tmp_path, monkeypatch):
     app = exportslim.export(source, tmp_path / "app", chunk=1).folder
     before = {file.name: file.read_bytes() for file in app.iterdir()}
-    right = TextGeneration._logits_of
-    monkeypatch.setattr(TextGeneration, "_logits_of", lambda self, tokens: right(self, tokens) * 1.01)
+    right = TextGeneration.finish
+
+    def with_a_wrong_weight(self, programs):
+        programs = right(self, programs)
+        weights = programs["forward"].state_dict
+        name = next(name for name in weights if name.endswith("model.norm.weight"))
+        weights[name] = torch.nn.Parameter(weights[name] * 1.01, requires_grad=False)
+        return programs
+
+    monkeypatch.setattr(TextGeneration, "finish", with_a_wrong_weight)
     with pytest.raises(exportslim.VerificationError, match="differs from transformers"):
         exportslim.export(source, app, chunk=1)
     assert {file.name: file.read_bytes() for file in app.iterdir()} == before

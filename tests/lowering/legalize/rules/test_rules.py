@@ -173,21 +173,21 @@ def test_convolution_of_volumes(transposed):
         assert_same(aten.convolution.default, x, weight, randn(4), *window, groups, rule=volumes.convolution)
 
 
-def test_a_convolution_of_volumes_multiplies_no_frame_of_padding():
+def test_a_convolution_of_volumes_with_many_channels_multiplies_no_frame_of_padding():
     for depth, taps, stride, padding, dilation in itertools.product(
         (1, 2, 5), (2, 3), (1, 2), (0, 1, 3), (1, 2)
     ):
         if depth + 2 * padding > dilation * (taps - 1):
             window = [stride, 1, 1], [padding, 1, 1], [dilation, 1, 1], False, [0], 1
-            operands = randn(2, 16, depth, 3, 3), randn(3, 16, taps, 2, 2), randn(3)
+            operands = randn(2, 17, depth, 3, 3), randn(3, 17, taps, 2, 2), randn(3)
             assert_same(
                 aten.convolution.default, *operands, *window, rule=volumes.convolution, tolerance=1e-4
             )
     with FlopCounterMode(display=False) as counter:
         volumes.convolution(
-            randn(1, 16, 2, 3, 3), randn(1, 16, 3, 3, 3), None, [1], [1, 0, 0], [1], False, [0], 1
+            randn(1, 17, 2, 3, 3), randn(1, 17, 3, 3, 3), None, [1], [1, 0, 0], [1], False, [0], 1
         )
-    assert counter.get_total_flops() == 2 * (2 * 2) * (16 * 3 * 3)  # each of two frames reads two
+    assert counter.get_total_flops() == 2 * (2 * 2) * (17 * 3 * 3)  # each of two frames reads two
 
 
 def test_pooling_keeps_infinities_to_their_own_windows():
