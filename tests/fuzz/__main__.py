@@ -130,6 +130,8 @@ def _try_plants(options):
 
 def main():
     options = _options()
+    if options.cpu:
+        phone.built()  # A missing tool must end the run, and not count as a fault of each program.
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)
     gc.freeze()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import exportslim
 from exportslim.quantization.divergence import fisher_probe, kl_divergence
+from exportslim.report.quantization import layers
 from tests.kit import export, needs_executorch, randn
 
 pytestmark = needs_executorch
@@ -46,6 +47,8 @@ def test_the_layer_that_matters_most_is_spared():
         for spare in (0, 0.35)
     )
     assert [layer.name for layer in mixed.layers if layer.precision != "int4"] == ["loud"]
+    reasons = {layer.name: layer.reason for layer in mixed.layers}
+    assert "matter most" in reasons["loud"] and "the scheme asks for it" in reasons["quiet"]
     assert mixed.bytes <= 1.35 * plain.bytes and mixed.error < plain.error / 10
 
 
@@ -59,6 +62,7 @@ def test_without_inputs_or_a_measurement_the_example_leaves_no_trace():
     assert torch.equal(got, second.program.module()(*CALLS[2]))
     assert 0 < (got - model(*CALLS[2])).norm() / got.norm() < 0.02
     assert first.report.quantization.error is None and "not measured" in first.report.to_html()
+    assert {row[3] for row in layers(first.report.quantization).rows} == {"unknown"}
 
 
 @pytest.mark.parametrize(

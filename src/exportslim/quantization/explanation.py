@@ -18,16 +18,18 @@ _NO_KERNEL, _NOT_REACHED = "the target has no kernel for it", "no call reached i
 
 
 def explain_layer(
-    chosen: Option, options: Sequence[Option], knapsack: Knapsack, is_named: bool, has_kernel: bool
+    chosen: Option, options: Sequence[Option], knapsack: Knapsack, scheme: Precision | None, has_kernel: bool
 ) -> LayerFacts:
     better = [each for each in options if knapsack.objective(each) < knapsack.objective(chosen)]
     next_best = min(better, key=lambda option: option.variance, default=None)
     is_float = chosen.precision is Precision.FLOAT
     if len(options) == 1:
         reason = _NOT_REACHED if has_kernel else _NO_KERNEL
-    elif is_named and any(each.bytes < chosen.bytes for each in options):
+    elif chosen.precision is scheme:
+        reason = "the scheme asks for it"
+    elif scheme and any(each.bytes < chosen.bytes for each in options):
         reason = "it is among the layers that matter most"
-    elif is_named:
+    elif scheme:
         reason = "the nearest to the scheme that the target has for it"
     elif next_best:
         name = "less smoothing" if next_best.precision is chosen.precision else next_best.precision.value

@@ -243,10 +243,10 @@ class Quantizing:
             remarks.insert(0, explanation.why_nothing_fits(self._options, self._knapsack, limit, least))
         if measure and measure.obstacle:
             remarks.append(f"The error was measured in PyTorch. {measure.obstacle}")
-        is_named, processor = request.scheme is not None, request.quantization.processor
+        processor = request.quantization.processor
         layers = [
             explanation.explain_layer(
-                option, self._options[layer], self._knapsack, is_named, bool(self._precisions[layer])
+                option, self._options[layer], self._knapsack, request.scheme, bool(self._precisions[layer])
             )
             for layer, option in chosen.items()
         ]

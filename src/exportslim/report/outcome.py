@@ -71,8 +71,9 @@ def _measured(timing: Timing) -> _Row:
 def _since(before: int, after: int) -> str:
     if after == before or not before:
         return f"The program as given had {'the same' if before == after else 'none'}."
-    how = "less" if after < before else "more"
-    return f"That is {abs(after / before - 1):.1%} {how} than in the program as given."
+    how, share = "less" if after < before else "more", abs(after / before - 1)
+    amount = "under 0.1%" if share < 0.001 else f"{share:.1%}"
+    return f"That is {amount} {how} than in the program as given."
 
 
 def _weights(report: Record) -> Iterator[_Row]:

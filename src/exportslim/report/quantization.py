@@ -50,21 +50,22 @@ def summary(facts: QuantizationFacts) -> Table:
 
 
 def layers(facts: QuantizationFacts) -> Table:
+    # Without calibration nothing is estimated, and an error of 0 would read as exact.
+    is_estimated = any(layer.error for layer in facts.layers)
     rows = [
         [
             layer.name,
             layer.operator,
             layer.precision,
-            f"{layer.error:.2g}",
+            f"{layer.error:.2g}" if is_estimated else "unknown",
             units.size(layer.bytes),
             layer.reason,
         ]
-        for layer in sorted(facts.layers, key=lambda layer: -layer.error)
+        for layer in sorted(facts.layers, key=lambda layer: (-layer.error, -layer.bytes))
     ]
+    order = "the error that quantizing them is estimated to make" if is_estimated else "size"
     headings = ["Module", "Operator", "Precision", "Error", "Size", "Why"]
-    return Table(
-        "Layers, by the error that quantizing them is estimated to make", headings, rows, headings[3:5]
-    )
+    return Table(f"Layers, by {order}", headings, rows, headings[3:5])
 
 
 def plot(facts: QuantizationFacts) -> Plot:
