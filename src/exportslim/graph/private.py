@@ -110,9 +110,17 @@ def _refusing_guards(mode: FakeTensorMode) -> Iterator[None]:
         if mode.shape_env and mode.shape_env.var_to_range:
             stack.enter_context(mode.shape_env.error_on_new_guards())
             stack.enter_context(disable_fake_tensor_cache(mode))  # a cached call would ask for no guard
-            # Eager chooses among these libraries by the sizes of a convolution, which would be a guard.
-            stack.enter_context(torch.backends.mkldnn.flags(False, deterministic=None, allow_tf32=None))
-            stack.enter_context(torch.backends.nnpack.flags(False))
+            stack.enter_context(without_convolution_libraries())
+        yield
+
+
+@contextlib.contextmanager
+def without_convolution_libraries() -> Iterator[None]:
+    """Eager chooses among these by the sizes of a convolution, which a trace would keep as a guard."""
+    with (
+        torch.backends.mkldnn.flags(False, deterministic=None, allow_tf32=None),
+        torch.backends.nnpack.flags(False),
+    ):
         yield
 
 

@@ -18,6 +18,7 @@ from exportslim.lowering.job import Job, Stage
 from exportslim.lowering.lowered import Lowered
 from exportslim.lowering.private import forget_calls_on_modules, sizes_as_when_exported
 from exportslim.lowering.request import Request
+from exportslim.lowering.sizes.bounds import watch_bounds
 from exportslim.lowering.stages.algorithms import choose_algorithms
 from exportslim.lowering.stages.attention import bound_attention, loop_attention, skip_padding
 from exportslim.lowering.stages.delegation import (
@@ -148,12 +149,14 @@ def start(request: Request) -> Job:
 
 def run(job: Job, stages: Sequence[Stage]) -> Iterator[Stage]:
     """Run the stages, and yield each when it is done, so that a caller can look at the job or stop."""
+    check_bounds = watch_bounds(job.request.methods)
     with job.monitors:
         for number, stage in enumerate(stages, start=1):
             say(f"Stage {number} of {len(stages)}: {stage.name}")
             begun = time.perf_counter()
             with explained(f"run the stage {stage.name!r}", job.programs.values()):
                 stage.run(job)
+            check_bounds(stage.name)
             seconds = job.seconds[stage.name] = time.perf_counter() - begun
             _log.info(timing := f"The stage {stage.name} took {1e3 * seconds:.1f} ms")
             if job.manager.dumps:

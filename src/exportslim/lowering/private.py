@@ -4,7 +4,7 @@ The tests of the rules and of planned sizes call each of them, and so notice whe
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from exportslim.graph.extremes import largest_value
+from exportslim.graph.private import forget_guards, without_convolution_libraries
 
 _HEAD = 16  # The first argument of a call lies among this many parts of its key.
 
@@ -46,32 +47,41 @@ def limit_size(size: Any, bound: int) -> None:
 
 @contextlib.contextmanager
 def sizes_as_when_exported(fake_modes: Iterable[Any]) -> Iterator[None]:
-    """Take each dynamic size to be two at least, as export did when it traced the program.
+    """Trace dynamic sizes as export did, and then give the caller's programs their ranges and guards back.
 
-    A program that was loaded has lost that. Torch then asks whether a size is one at every step, and no
-    decomposition can be traced for all sizes.
+    Export takes each size to be two at least, and a program that was loaded has lost that. Torch then asks
+    whether a size is one at every step, and no decomposition can be traced for all sizes.
     """
-    environments = {mode.shape_env for mode in fake_modes if mode and mode.shape_env}
-    widest = [
-        (environment, symbol, known)
-        for environment in environments
-        for symbol, known in environment.var_to_range.items()
-        if symbol.is_integer
-        and known.lower < 2 < known.upper
-        and environment.backed_var_to_val.get(symbol, 0) >= 2
-    ]
-
-    def assume(least: int | None) -> None:
-        for environment, symbol, known in widest:
-            environment.var_to_range[symbol] = ValueRanges(least or known.lower, known.upper)
-            environment._maybe_evaluate_static.cache_clear()
-            environment.fake_tensor_cache.clear()
-
-    assume(2)
-    try:
+    dynamic = {mode.shape_env: mode for mode in fake_modes if mode and mode.shape_env}
+    with contextlib.ExitStack() as undo:
+        for environment, mode in dynamic.items():
+            examples = environment.backed_var_to_val
+            ranges = {
+                symbol: known for symbol, known in environment.var_to_range.items() if symbol in examples
+            }
+            if not ranges:
+                continue
+            undo.enter_context(without_convolution_libraries())
+            undo.callback(_restore, mode, ranges, {guard.expr for guard in environment.guards})
+            widest = {
+                symbol: ValueRanges(2, known.upper)
+                for symbol, known in ranges.items()
+                if symbol.is_integer and known.lower < 2 < known.upper and examples[symbol] >= 2
+            }
+            _set_ranges(environment, widest)
         yield
-    finally:
-        assume(None)
+
+
+def _set_ranges(environment: Any, ranges: Mapping[Any, Any]) -> None:
+    environment.var_to_range.update(ranges)
+    environment._maybe_evaluate_static.cache_clear()
+    environment.fake_tensor_cache.clear()
+
+
+def _restore(mode: Any, ranges: Mapping[Any, Any], guards: Set[Any]) -> None:
+    _set_ranges(mode.shape_env, ranges)
+    if added := {guard.expr for guard in mode.shape_env.guards} - guards:
+        forget_guards(mode, added)
 
 
 def outside_tracing() -> AbstractContextManager[Any]:

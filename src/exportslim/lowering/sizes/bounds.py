@@ -6,12 +6,13 @@ then holds less than the tensor that it came from.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from exportslim.errors import LoweringError
 from exportslim.graph import sizes
 from exportslim.graph.control_flow import flows_in
 from exportslim.graph.journal import label_of, module_of, source_line_of
@@ -49,6 +50,31 @@ def bound_results_of_branches(module: GraphModule) -> None:
                 bounds = [planned_size(shape_of(x)[axis]) for x in own]
                 if planned_size(size) is None and None not in bounds:
                     private.limit_size(size, max(bound or 0 for bound in bounds))
+
+
+def watch_bounds(methods: Mapping[str, ExportedProgram]) -> Callable[[str], None]:
+    """Return a check, which takes a stage's name, that each input may still be as large as it may be now.
+
+    Torch answers a question about a dynamic size from the example, and narrows the size's range to fit.
+    """
+    bounds = [
+        (f"axis {axis} of {node.name} in method {method!r}", size, bound)
+        for method, program in methods.items()
+        for node in filter(is_tensor, placeholders(program.graph))
+        for axis, size in enumerate(shape_of(node))
+        if isinstance(size, torch.SymInt) and (bound := upper_bound(size)) is not None
+    ]
+
+    def check(stage: str) -> None:
+        for name, size, bound in bounds:
+            if (narrowed := upper_bound(size)) != bound:
+                raise LoweringError(
+                    f"The stage {stage!r} traced code that holds only while {name} is at most {narrowed}, "
+                    f"but it may be {bound}. Export with the smaller maximum, or leave out the pass or the "
+                    "partitioner that branches on the size."
+                )
+
+    return check
 
 
 def planned_elements(shape: Shape) -> int:
