@@ -33,7 +33,7 @@ class Symbols:
         self._sources: dict[sympy.Expr, tuple[Node, int | None]] = {}
         self._derived: dict[sympy.Expr, sympy.Expr] = {}
         for node in placeholders(graph):
-            for dim, size in _dynamic_sizes_of(node):
+            for dim, size in dynamic_sizes_of(node):
                 expression = private.expression_of(size)
                 self._sources.setdefault(expression, (node, dim))
                 symbol = expression.as_coeff_Add()[1].as_coeff_Mul()[1]
@@ -83,18 +83,18 @@ class Symbols:
 
     def _birthplace(self, symbol: sympy.Expr) -> tuple[Node, int | None]:
         """Return where a size from data first shows. It is looked up anew, since nodes get replaced."""
-        held = ((node, dim, size) for node in self._graph.nodes for dim, size in _dynamic_sizes_of(node))
+        held = ((node, dim, size) for node in self._graph.nodes for dim, size in dynamic_sizes_of(node))
         return next((node, dim) for node, dim, size in held if private.expression_of(size) == symbol)
 
 
 def positive_sizes_born_in(node: Node) -> list[sympy.Expr]:
     """Return the symbols that a node reads from data, of those that the program asserts to be positive."""
-    held = (size for _, size in _dynamic_sizes_of(node)) if node.meta.get("unbacked_bindings") else ()
+    held = (size for _, size in dynamic_sizes_of(node)) if node.meta.get("unbacked_bindings") else ()
     expressions = (private.expression_of(size) for size in held if sizes.at_most(1, size))
     return [expression for expression in expressions if expression.is_Symbol]
 
 
-def _dynamic_sizes_of(node: Node) -> list[tuple[int | None, torch.SymInt]]:
+def dynamic_sizes_of(node: Node) -> list[tuple[int | None, torch.SymInt]]:
     """Return those of a tensor with their axes, or the node's own value with None."""
     value = value_of(node)
     held = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]

@@ -90,3 +90,7 @@ def _is_alike(x: Any, node: Node) -> bool:
         return False
     a, b = value_of(x), value_of(node)
     return a.device == b.device and a.layout is b.layout and sizes.same_shape(shape_of(x), shape_of(node))
+
+
+def is_negative_zero(value: object) -> bool:
+    return isinstance(value, float) and value == 0 and math.copysign(1, value) < 0

@@ -84,3 +84,12 @@ def test_a_loop_plans_no_memory_for_the_weights_that_it_reads():
     model = Model(body, table=nn.Embedding(4096, 16))
     lowered = lower_and_check(model, [(torch.randint(4096, (3, 2)),)], "portable")
     assert lowered.report.lowering.planned_bytes < model.table.weight.nbytes / 10
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda n: torch.sym_ite(n < 6, n, n + 1) % 2, lambda n: torch.sym_int(n / 4.5) % 2]
+)
+def test_a_loop_stacks_rows_of_any_size_that_is_known_before_it(cut):
+    body = lambda _, x, y: map_rows(torch.sin, x[:, cut(y.shape[0]) :])
+    calls = [(torch.randn(3, 8), torch.randn(n)) for n in (5, 4, 6, 9)]
+    lower_and_check(Model(body), calls, "portable", dynamic=[None, {0: Dim.DYNAMIC(min=4, max=9)}])

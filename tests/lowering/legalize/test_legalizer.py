@@ -143,6 +143,12 @@ def test_a_fill_of_negative_zeros_keeps_their_sign():
     lower_and_check(model, [(randn(3),)], "portable", dynamic=[{0: Dim("rows", max=4)}])
 
 
+@pytest.mark.parametrize("target", ["portable", "xnnpack", "xnnpack-stock"])
+def test_padding_with_a_negative_zero_keeps_its_sign(target):
+    model = Model(lambda m, x: 1 / torch.nn.functional.pad(x, (1, 2), value=-0.0))
+    lower_and_check(model, [(torch.tensor([[0.0, -0.0, 2.0]]),)], target)
+
+
 def test_alpha_scales_the_second_operand_of_a_sum():
     model = Model(
         lambda m, x, y: (torch.add(x, y, alpha=2), torch.sub(x, y, alpha=2), torch.add(x.half(), y, alpha=2))

@@ -60,6 +60,24 @@ def test_every_operator_gives_pythons_result(numbers):
         assert [(x, type(x)) for x in method(randn(n))[1:]] == [(x, type(x)) for x in numbers(n)], n
 
 
+def test_a_remainder_of_zero_has_the_sign_of_the_divisor():
+    def remainders(n):
+        return [n / numerator % divisor for numerator in (2, -2) for divisor in (1.5, -1.5)]
+
+    program = export(lambda x: (-x, *remainders(x.shape[0])), randn(7), dynamic=LENGTH)
+    assert repr(list(LoadedMethod(exportslim.lower(program).buffer)(randn(6))[1:])) == repr(remainders(6))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_count_of_elements_is_a_product_of_sizes(route):
+    def body(m, x):
+        doubled = [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")]
+        return *doubled, x * torch.ops.aten.sym_numel(x)
+
+    calls, dynamic = [(randn(1, 4, n, 12),) for n in (10, 6, 30)], [{2: Dim("height", min=6, max=30)}]
+    lower_and_check(Model(body), calls, dynamic=dynamic, **ROUTES[route]())
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_such_numbers_may_be_sizes_also_in_a_branch(route):
     def body(m, x):

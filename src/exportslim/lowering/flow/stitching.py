@@ -8,6 +8,7 @@
 - ``while_loop`` becomes a ``scan`` too: see ``executorch/patches/while_loops.py``.
 """
 
+import itertools
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -33,7 +34,8 @@ from exportslim.graph.nodes import (
     value_of,
 )
 from exportslim.graph.signature import external_tag_of
-from exportslim.graph.sizes import Shape
+from exportslim.graph.sizes import Shape, Size
+from exportslim.graph.symbols import dynamic_sizes_of
 from exportslim.lowering.executorch.operators import eval_upper_bound
 from exportslim.lowering.executorch.patches.while_loops import exit_unless
 from exportslim.lowering.flow.layouts import copied, format_of, in_format
@@ -201,10 +203,20 @@ def _at_largest_size(builder: Builder, row: Node) -> Node:
 def _cropped(builder: Builder, x: Node, shape: Shape) -> Node:
     for dim, (size, wanted) in enumerate(zip(shape_of(x), shape, strict=True)):
         if sizes.is_static(size) and not sizes.is_static(wanted):
-            if not builder.editor.symbols(x.graph).can_emit(private.expression_of(wanted)):
-                raise InputError(
-                    f"The loop at {source_line_of(x)} stacks rows whose size depends on data, which "
-                    "ExecuTorch cannot run. Pad the rows to a size that follows from the inputs."
-                )
-            x = builder.call(aten.slice.Tensor, x, dim, 0, wanted)
+            x = builder.call(aten.slice.Tensor, x, dim, 0, _size_before(builder, x, wanted))
     return x
+
+
+def _size_before(builder: Builder, stacked: Node, size: Size) -> Size | Node:
+    """Return a size of a loop's result, from the inputs or else from an earlier node that has it."""
+    expression = private.expression_of(size)
+    if builder.editor.symbols(stacked.graph).can_emit(expression):
+        return size
+    for node in itertools.takewhile(lambda node: node is not stacked, stacked.graph.nodes):
+        for dim, held in dynamic_sizes_of(node):
+            if private.expression_of(held) == expression:
+                return node if dim is None else builder.call(aten.sym_size.int, node, dim)
+    raise InputError(
+        f"The loop at {source_line_of(stacked)} stacks rows whose size depends on data or on arithmetic in "
+        "its body, which ExecuTorch cannot run. Pad the rows to a size that is computed before the loop."
+    )

@@ -20,6 +20,7 @@ from exportslim.graph import private, sizes
 from exportslim.graph.nodes import arguments, name_of, tensors_of, value_of
 from exportslim.graph.private import tree_leaves
 from exportslim.lowering.private import outside_tracing
+from exportslim.ops.identities import is_negative_zero
 
 Given: TypeAlias = dict[str, Any]  # These are a call's arguments by name, with fake tensors for nodes.
 
@@ -190,8 +191,7 @@ def _truncates_longs(given: Given) -> bool:
 
 
 def _fills_with_negative_zero(given: Given) -> bool:
-    value = given.get("fill_value", given.get("s"))
-    return isinstance(value, float) and value == 0 and math.copysign(1, value) < 0
+    return any(is_negative_zero(given.get(name)) for name in ("fill_value", "s", "value"))
 
 
 # ---- ranks and sizes
@@ -263,5 +263,7 @@ POOLED_NAN = Limit("max_pool2d_with_indices", "skips NaN", lambda x: x["self"].i
 SIGN_OF_NAN = Limit("sign", "gives NaN for NaN", lambda x: x["self"].is_floating_point())
 ABS_OF_ZERO = Limit("abs", "keeps the sign of a negative zero", lambda x: x["self"].is_floating_point())
 NEGATIVE_ZERO = Limit(
-    "full full_like scalar_tensor", "gets 0.0 from the file for -0.0", _fills_with_negative_zero
+    "full full_like scalar_tensor constant_pad_nd",
+    "gets 0.0 from the file for -0.0",
+    _fills_with_negative_zero,
 )

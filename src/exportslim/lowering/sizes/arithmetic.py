@@ -103,7 +103,13 @@ def _remainder(a: Any, b: Any) -> Any:
 
 def _float_remainder(a: Any, b: Any) -> Any:
     rest = _by_kernel(aten.fmod.Tensor, float, a, b)
+    rest = sym_ite(rest == 0.0, rest * rest * b, rest)  # Even a zero has the divisor's sign.
     return sym_ite(sym_ite(b < 0, rest > 0, rest < 0), rest + b, rest)
+
+
+def _element_count(x: Proxy) -> Any:
+    axes = range(value_of(x.node).dim())
+    return math.prod(x.tracer.create_proxy("call_function", aten.sym_size.int, (x, i), {}) for i in axes)
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -152,6 +158,7 @@ def _round(x: Any, digits: int | None = None) -> Any:
 _FORMS: dict[tuple[str, type | None], Callable[..., Any]] = {
     **{(name, int): lambda a: a for name in ("floor", "ceil", "trunc", "round")},
     **{("ne", kind): lambda a, b: torch.sym_not(a == b) for kind in (bool, int, float)},
+    ("sym_numel", None): _element_count,
     ("not", bool): torch.sym_not,
     ("and", bool): lambda a, b: sym_ite(a, b, False),
     ("or", bool): lambda a, b: sym_ite(a, True, b),

@@ -11,6 +11,7 @@ from exportslim.graph.nodes import arguments, dtype_of, rank_of, shape_of, sourc
 from exportslim.graph.sizes import Shape
 from exportslim.graph.spans import Span
 from exportslim.ops.families import CATS, PERMUTES, RESHAPES, SLICES, SPLITS, is_reshape, order_of, slice_of
+from exportslim.ops.identities import is_negative_zero
 
 _MOST_JOINED = 5
 
@@ -130,6 +131,7 @@ def expanded(g: Emitter, x: Value, shape: Shape) -> Value:
 def pad(g: Emitter, node: Node) -> Value:
     _, amounts, value = arguments(node).values()
     static_numbers([*amounts, value], "the padding")
+    require(not is_negative_zero(value), "it pads with -0.0, which the file holds as 0.0")
     x = g.read(source_of(node))
     amounts = [*amounts, *[0] * (2 * len(x.shape) - len(amounts))]  # the last axis comes first
     before, after = amounts[-2::-2], amounts[::-2]

@@ -3,6 +3,7 @@
     addmm(b, x, w, beta=2, alpha=3)    ->    b * 2 + x @ w * 3         it ignores both factors
     hardtanh(relu(x), -1, 6)           ->    hardtanh(x, 0, 6)         it keeps only the second clamp
     half.softmax(-1)                   ->    half.float().softmax(-1).half()   it is far off on Arm
+    pad(x, amounts, value=-0.0)        ->    pad(x * -1, amounts) * -1   it pads with 0.0
 
 Other passes make weights constant and remove copies, so they could bring these faults to a program that did
 not have them.
@@ -16,6 +17,7 @@ from exportslim.backends.xnnpack.rewrites.precision import widen
 from exportslim.driver.context import Context
 from exportslim.graph.nodes import arguments, dtype_of, name_of, source_of
 from exportslim.ops.elementwise import CLAMPS, bounds_of
+from exportslim.ops.identities import is_negative_zero
 
 aten = torch.ops.aten
 
@@ -30,6 +32,11 @@ def avoid_stock_faults(context: Context) -> None:
             bounds = [min(max(bound, low), high) for bound in bounds_of(first)]
             composed = context.builder(node).call(aten.hardtanh.default, source_of(first), *bounds)
             context.replace(node, composed, "composed two clamps")
+    for node in context.candidates(_pads_with_negative_zero):
+        builder = context.builder(node)
+        negated = builder.call(aten.mul.Tensor, source_of(node), -1)
+        padded = builder.call(aten.constant_pad_nd.default, negated, arguments(node)["pad"], 0.0)
+        context.replace(node, builder.call(aten.mul.Tensor, padded, -1), "padded the negated tensor")
     context.is_required |= len(context.journal.changes) > earlier  # These stay, whatever they cost.
 
 
@@ -37,6 +44,11 @@ def _fails_in_half_on_arm(node: Node) -> bool:
     if name_of(node) in ("pad", "constant_pad_nd"):
         return bool(arguments(node)["value"])
     return name_of(node) in ("softmax", "_softmax", "sin", "cos", "exp") and not arguments(node).get("dtype")
+
+
+def _pads_with_negative_zero(node: Node) -> bool:
+    is_padding = name_of(node) in ("pad", "constant_pad_nd")
+    return is_padding and dtype_of(node).is_floating_point and is_negative_zero(arguments(node)["value"])
 
 
 def _is_static_clamp(node: Node) -> bool:

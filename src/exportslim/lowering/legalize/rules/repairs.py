@@ -221,5 +221,8 @@ def _magnitude(operator: Any, given: Given) -> Tensor:
 
 @repairs(limits.NEGATIVE_ZERO)
 def _negated_zeros(operator: Any, given: Given) -> Tensor:
+    if "pad" in given:
+        x, amounts = given["self"], given["pad"]
+        return operator(x * -1, amounts) * -1 if x.is_floating_point() else operator(x, amounts)
     zeros = operator(**given | {"fill_value" if "fill_value" in given else "s": 0.0})
     return zeros * -1 if zeros.is_floating_point() else zeros
