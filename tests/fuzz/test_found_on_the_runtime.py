@@ -95,3 +95,38 @@ def test_a_size_is_bounded_where_torch_finds_no_bound(body):
 def test_a_permuted_factor_of_a_product_may_have_another_reader(read):
     model = Model(lambda _, x, y: read(x.permute(0, 3, 1, 2), y))
     assert lower_and_check(model, [(randn(2, 3, 3, 5), randn(2, 5, 3, 3))]).report.lowering.partitions == 1
+
+
+@needs_executorch
+def test_a_returned_view_of_a_written_tensor_fixes_no_size():
+    def body(m, x):
+        y = x.sin()
+        (column := y[..., 3:4]).clamp_(-0.5, 0.5)
+        return y.flatten().view(1, x.shape[3], 1, 6), column.reshape(1, -1, 3, 1, 1)
+
+    calls = [(randn(1, 6, 1, n),) for n in (6, 7, 4)]
+    lower_and_check(Model(body), calls, dynamic=[{3: Dim("width", min=4, max=7)}])
+
+
+@needs_executorch
+def test_verify_takes_the_norm_of_equal_numbers_for_rounding():
+    program = export(lambda x: torch.nn.functional.instance_norm(x, eps=0.1), torch.full([1, 2, 3, 8], 1.25))
+    calls = [(torch.full([1, 2, 3, 8], value),) for value in (1.25, -1.75, 0.3)]
+    exportslim.verify(program, exportslim.lower(program, "portable"), calls)
+
+
+@needs_executorch
+def test_verify_allows_for_a_range_that_is_measured_by_row():
+    def body(m, x):
+        ops = torch.ops.quantized_decomposed
+        levels = (*ops.choose_qparams.tensor(x, -128, 127, 1e-9, torch.int8), -128, 127, torch.int8)
+        rounded = ops.dequantize_per_tensor.tensor(ops.quantize_per_tensor.tensor(x, *levels), *levels)
+        weight = ops.dequantize_per_channel(m.codes, m.scales, None, 0, -127, 127, torch.int8)
+        return torch.nn.functional.linear(rounded, weight).long()
+
+    model = Model(body, codes=torch.eye(4, dtype=torch.int8), scales=torch.ones(4))
+    # The row's own range holds 2.0 exactly, and the whole tensor's has its nearest level just below.
+    program = export(model, x := torch.tensor([[2.0, 0, 0, 0]] * 80 + [[0, 0, 0, 2.545]]))
+    lowered = exportslim.lower(program)
+    assert LoadedMethod(lowered.buffer)(x)[0][0, 0] != model(x)[0, 0]
+    exportslim.verify(program, lowered, [(x,)])

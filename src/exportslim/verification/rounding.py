@@ -26,6 +26,8 @@ MARGIN = 3
 _ULPS, _COARSE_ULPS = 8, 1
 # Integer kernels land on the neighbouring level for about this share of elements, at most.
 _SHARE_REQUANTIZED = 1 / 16
+# A range that is wider by up to this share has its outer levels elsewhere, and is hardly coarser.
+_WIDENING = 1 / 32
 # After this many trips an operator is exact again, so that a loop which waits for convergence ends.
 _TRIPS = 1000
 
@@ -68,16 +70,30 @@ def _dequantizes_a_weight(node: Node) -> bool:
     return is_stored and all(name_of(user) == "linear" and user.args[0] is not node for user in node.users)
 
 
+def _chooses_one_range(node: Node) -> bool:
+    """XNNPACK takes a range for each row in place of this one, so it rounds every value on other levels."""
+    return name_of(node) == "quantized_decomposed::choose_qparams"
+
+
+def _reads_one_range(node: Node) -> bool:
+    return any(_chooses_one_range(x) for part in node.all_input_nodes[1:] for x in part.all_input_nodes)
+
+
 def _disturber(node: Node, generator: torch.Generator) -> Hook | None:
+    if _chooses_one_range(node):
+        return lambda result, _: result[0].mul_(1 + _WIDENING * torch.rand((), generator=generator))
     if (work := work_of(node)) is None or only_moves(node) or _dequantizes_a_weight(node):
         return None
-    sums, quantizes, trips = work.arithmetic > work.elements, _quantizes(node), iter(range(_TRIPS))
+    sums, trips = work.arithmetic > work.elements, iter(range(_TRIPS))
+    quantizes = _quantizes(node) and not _reads_one_range(node)
 
     def disturb(result: Any, operands: list[Any]) -> None:
         if next(trips, None) is None:
             return
         for tensor in _own_results(node, result, operands):
-            if is_inexact(tensor):
+            if name_of(node).endswith("_norm") and _is_all_rounding(tensor):
+                tensor.add_(_noise(tensor, generator).to(tensor.dtype))
+            elif is_inexact(tensor):
                 _move_last_places(tensor, sums, generator)
             elif quantizes:
                 _move_levels(tensor, generator)
@@ -106,9 +122,23 @@ def _move_last_places(tensor: torch.Tensor, sums: bool, generator: torch.Generat
     magnitudes[magnitudes > limits.max / 4] = 0
     if sums:  # the error of a sum goes by its terms, however much they cancel
         magnitudes += magnitudes.mean()
-    step = limits.eps * (_COARSE_ULPS if is_coarse(tensor.dtype) else _ULPS)
-    noise = torch.empty(tensor.shape).uniform_(-step, step, generator=generator).to(tensor.device)
+    noise = _noise(tensor, generator)
     tensor.copy_(torch.where(magnitudes > 0, values + noise * magnitudes, values))  # a zero keeps its sign
+
+
+def _step(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps * (_COARSE_ULPS if is_coarse(dtype) else _ULPS)
+
+
+def _noise(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Return a relative error for each element."""
+    step = _step(like.dtype)
+    return torch.empty(like.shape).uniform_(-step, step, generator=generator).to(like.device)
+
+
+def _is_all_rounding(normalized: torch.Tensor) -> bool:
+    """The norm of equal numbers is what rounding leaves of their difference, on a scale of one."""
+    return normalized.is_floating_point() and bool((normalized.abs() < _step(normalized.dtype)).all())
 
 
 def _move_levels(tensor: torch.Tensor, generator: torch.Generator) -> None:

@@ -14,14 +14,18 @@ from torch.fx import Node
 from exportslim.backends.target import Target
 from exportslim.driver.cleanup import erase_unused
 from exportslim.driver.manager import PassManager, Schedule
-from exportslim.graph import private
+from exportslim.graph import private, sizes
 from exportslim.graph.builder import Builder
 from exportslim.graph.control_flow import nodes_at_any_depth
 from exportslim.graph.editor import Editor
 from exportslim.graph.nodes import (
     attribute_of,
     index_of,
+    is_tensor,
     operator_of,
+    output_node,
+    shape_of,
+    tensors_of,
 )
 from exportslim.lowering.kernels import Kernels
 from exportslim.lowering.legalize.formats import make_contiguous, read_in_default_order
@@ -76,7 +80,21 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         node.target for node in nodes_at_any_depth(program.graph_module) if effects.aliases_silently(node)
     }
     table = torch.export.default_decompositions().items() if aliasing else ()
-    return program.run_decompositions({operator: rule for operator, rule in table if operator in aliasing})
+    rules = {operator: rule for operator, rule in table if operator in aliasing}
+    return _with_results_copied(program).run_decompositions(rules)
+
+
+def _with_results_copied(program: ExportedProgram) -> ExportedProgram:
+    """Copy each dynamic result. Torch compares a returned view's sizes with its base's, and may fix them."""
+    if all(sizes.is_static(*x.shape) for node in program.graph.nodes for x in tensors_of(node)):
+        return program
+    editor = Editor(program)
+    output = output_node(editor.module.graph)
+    for result in filter(is_tensor, output.all_input_nodes):
+        if result.op == "call_function" and not sizes.is_static(*shape_of(result)):
+            copy = Builder(editor, output, result).call(torch.ops.aten.clone.default, result)
+            output.replace_input_with(result, copy)
+    return editor.finish_program()
 
 
 def without_writes(program: ExportedProgram, manager: PassManager, target: Target) -> ExportedProgram:
