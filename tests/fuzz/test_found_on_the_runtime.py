@@ -101,8 +101,9 @@ def test_a_permuted_factor_of_a_product_may_have_another_reader(read):
 def test_a_returned_view_of_a_written_tensor_fixes_no_size():
     def body(m, x):
         y = x.sin()
-        (column := y[..., 3:4]).clamp_(-0.5, 0.5)
-        return y.flatten().view(1, x.shape[3], 1, 6), column.reshape(1, -1, 3, 1, 1)
+        column = y.narrow(-1, 3, 1)[..., -1::3].reshape(1, -1, 3, 1, 1).unsqueeze(2)
+        column.clamp_(-0.5, 0.5)
+        return y.flatten().view(1, y.shape[3], 1, 6), column
 
     calls = [(randn(1, 6, 1, n),) for n in (6, 7, 4)]
     lower_and_check(Model(body), calls, dynamic=[{3: Dim("width", min=4, max=7)}])
