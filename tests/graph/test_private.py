@@ -205,3 +205,14 @@ def test_is_function_transform_finds_vmap(program):
 def test_the_base_of_a_view_is_its_tensor():
     x = torch.ones(2, 3)
     assert private.base_of(x[1:].mT) is x and private.base_of(x) is x
+
+
+def test_without_convolution_libraries_a_batch_gets_no_guard():
+    program = export(
+        lambda x, w: x + w.sum(), randn(3, 4, 5, 5), randn(4, 4, 1, 1), dynamic=[{0: Dim("n")}, None]
+    )
+    x, weight = map(value_of, placeholders(program.graph))
+    before = list(x.fake_mode.shape_env.guards)
+    with private.without_convolution_libraries(), x.fake_mode:
+        assert torch.conv2d(x, weight).shape[1] == 4
+    assert x.fake_mode.shape_env.guards == before and torch.backends.mkldnn.enabled

@@ -71,7 +71,7 @@ def _dequantizes_a_weight(node: Node) -> bool:
 
 
 def _chooses_one_range(node: Node) -> bool:
-    """XNNPACK takes a range for each row in place of this one, so it rounds every value on other levels."""
+    """A kernel may take a range for each row in place of this one, and round every value to other levels."""
     return name_of(node) == "quantized_decomposed::choose_qparams"
 
 
