@@ -28,6 +28,8 @@ _ULPS, _COARSE_ULPS = 8, 1
 _SHARE_REQUANTIZED = 1 / 16
 # A range that is wider by up to this share has its outer levels elsewhere, and is hardly coarser.
 _WIDENING = 1 / 32
+# These subtract a mean, so equal numbers leave nothing but rounding.
+_CENTERING_NORMS = ("batch_norm", "group_norm", "instance_norm", "layer_norm")
 # After this many trips an operator is exact again, so that a loop which waits for convergence ends.
 _TRIPS = 1000
 
@@ -91,7 +93,7 @@ def _disturber(node: Node, generator: torch.Generator) -> Hook | None:
         if next(trips, None) is None:
             return
         for tensor in _own_results(node, result, operands):
-            if name_of(node).endswith("_norm") and _is_all_rounding(tensor):
+            if name_of(node).endswith(_CENTERING_NORMS) and _is_all_rounding(tensor):
                 tensor.add_(_noise(tensor, generator).to(tensor.dtype))
             elif is_inexact(tensor):
                 _move_last_places(tensor, sums, generator)
